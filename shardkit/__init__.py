@@ -1,0 +1,41 @@
+"""Convert training data to shards once, then read it at the speed of the disk."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shardkit.errors import DamagedError, DataError, LoaderError, ShardkitError, StorageError, UsageError
+
+if TYPE_CHECKING:
+    from shardkit.read.concat import concat
+    from shardkit.read.dataset import Dataset
+    from shardkit.read.stored import open
+    from shardkit.write.convert import convert
+
+__all__ = [
+    "DamagedError",
+    "DataError",
+    "Dataset",
+    "LoaderError",
+    "ShardkitError",
+    "StorageError",
+    "UsageError",
+    "concat",
+    "convert",
+    "open",
+]
+
+# Imported on first use, so that `shardkit --help` does not wait for NumPy.
+_HOMES = {"Dataset": "read.dataset", "concat": "read.concat", "convert": "write.convert", "open": "read.stored"}
+_SUBMODULES = {"tensorflow", "torch", "transforms", "webdataset"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"shardkit.{_HOMES[name]}"), name)
+    if name in _SUBMODULES:
+        return import_module(f"shardkit.{name}")
+    raise AttributeError(f"module 'shardkit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Datasets and views, their order, fetching and batching."""

@@ -1,0 +1,1 @@
+"""Listing and loading samples from users' files."""

@@ -1,0 +1,1 @@
+"""Byte ranges, atomic publishing and buffers."""

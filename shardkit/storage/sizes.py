@@ -1,0 +1,30 @@
+"""Byte counts as people write them."""
+
+import re
+
+from shardkit.errors import UsageError
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def parse_size(value: int | str, option: str) -> int:
+    """Bytes in `256MB` (powers of 1,000), `1GiB` (powers of 1,024) or a plain number."""
+    size = 0
+    if match := _SIZE.fullmatch(str(value).strip()):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = int(float(number) * (1024 if binary else 1000) ** power)
+    if size < 1:
+        raise UsageError(f"{option} cannot be {value!r}. Give a size such as 256MB or 1GiB.")
+    return size
+
+
+def format_size(size: float) -> str:
+    """A byte count in decimal units, such as `1.5 GB`."""
+    if size < 1000:
+        return f"{size:.0f} B"
+    for unit in ("kB", "MB", "GB", "TB"):  # noqa: B007
+        size /= 1000
+        if size < 999.95:
+            break
+    return f"{size:.1f} {unit}"

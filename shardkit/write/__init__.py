@@ -1,0 +1,1 @@
+"""Conversion: the plan, one shard's writer, and the job."""
