@@ -1,12 +1,14 @@
 """What every kind of source gives the converter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from shardkit.formats.schema import Field
 
 Sample = dict[str, Any]
 """Field name to value: an array, a number, text, JSON (list or dict), bytes, None (absent), or a class below."""
@@ -77,6 +79,10 @@ class Split:
     """Each sample's source row, increasing."""
     chunks: NDArray[np.int64] | None = None
     """For compressed-chunk sources, each sample's chunk number: samples that share one are cheap to load together."""
+    declared: Mapping[str, Field] = field(default_factory=dict)
+    """Fields whose kind and type are known for all samples, such as a table's columns. Others are inferred."""
+    examples: Sequence[int] = ()
+    """Samples that between them show each field that the first samples may lack."""
 
 
 @dataclass(frozen=True)

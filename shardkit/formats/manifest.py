@@ -1,0 +1,148 @@
+"""The file that says what a dataset is. Replacing it is the only commit."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from shardkit.errors import DamagedError, DataError, storage_errors
+from shardkit.formats.schema import Field
+from shardkit.storage.checksum import crc32c
+from shardkit.storage.store import Store
+
+MANIFEST = "manifest.json"
+WORK_FOLDER = ".shardkit"
+"""Where an unfinished conversion keeps its plan and its shards' indexes."""
+VERSION = 1
+
+_FIRST_LINE = b'{"checksum": "%08x",\n'
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+
+
+@dataclass(frozen=True)
+class ShardInfo:
+    name: str
+    size: int
+    checksum: int
+    samples: int
+
+
+@dataclass(frozen=True)
+class IndexInfo:
+    name: str
+    size: int
+    checksum: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    container: str
+    fields: tuple[Field, ...]
+    shards: tuple[ShardInfo, ...]
+    index: IndexInfo
+    classes: tuple[str, ...] | None = None
+    foreign: bool = False
+    """Whether others wrote the shards. Only then may their names lead out of the dataset's directory."""
+    recipe: dict[str, Any] = field(default_factory=dict)
+    """The options and constants that made the samples."""
+    statistics: dict[str, Any] = field(default_factory=dict)
+    """By image field: the `mean` and `std` of all samples."""
+    skipped: list[dict[str, Any]] = field(default_factory=list)
+    """The `row`, `name` and `reason` of each source sample that was left out."""
+    writes: list[dict[str, Any]] = field(default_factory=list)
+    """The plan of the conversion and of each append."""
+
+    @property
+    def samples(self) -> int:
+        return sum(shard.samples for shard in self.shards)
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+    @property
+    def id(self) -> str:
+        """Names the content: equal for copies, different once any shard differs."""
+        content = [(shard.size, shard.checksum) for shard in self.shards]
+        return hashlib.sha256(json.dumps([content, self.index.checksum]).encode()).hexdigest()[:16]
+
+    def to_bytes(self) -> bytes:
+        document = {"format": "shardkit", "version": VERSION, "id": self.id, "samples": self.samples, **asdict(self)}
+        document["fields"] = [entry.to_json() for entry in self.fields]
+        body = json.dumps(document, indent=1).encode().removeprefix(b"{\n") + b"\n"
+        return _FIRST_LINE % crc32c(body) + body
+
+
+def write_manifest(store: Store, manifest: Manifest) -> None:
+    with store.publish(MANIFEST) as file:
+        file.write(manifest.to_bytes())
+
+
+def read_manifest(store: Store) -> Manifest:
+    """The store's manifest, or an error that says what is there instead."""
+    if store.size(MANIFEST) is None:
+        raise DataError(f"{store.locate()}: {_why_no_dataset(store)}")
+    with storage_errors(store.locate(MANIFEST), "read"), store.open(MANIFEST) as file:
+        return parse_manifest(file.read(), store.locate(MANIFEST))
+
+
+def parse_manifest(data: bytes, path: str) -> Manifest:
+    try:
+        document = json.loads(data)
+        if not isinstance(document, dict) or document.get("format") != "shardkit":
+            raise ValueError("it does not name shardkit's format")
+        if document["version"] > VERSION:
+            raise DataError(
+                f"{path}: the dataset has format version {document['version']}, and this shardkit reads up to "
+                f"version {VERSION}. Upgrade shardkit."
+            )
+        first_line, _, body = data.partition(b"\n")
+        if first_line + b"\n" != _FIRST_LINE % crc32c(body):
+            raise ValueError("it fails its checksum")
+        return _from_document(document)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, SyntaxError) as error:
+        raise DamagedError(
+            f"{path}: the manifest is damaged or was edited: {error}. Restore it from a copy, or convert again."
+        ) from error
+
+
+def splits_in(store: Store) -> list[str]:
+    """The sub-directories that are datasets."""
+    folders = [name for name, size in store.entries().items() if size is None]
+    return sorted(name for name in folders if store.child(name).size(MANIFEST) is not None)
+
+
+def _from_document(document: Mapping[str, Any]) -> Manifest:
+    manifest = Manifest(
+        container=document["container"],
+        fields=tuple(Field.from_json(entry) for entry in document["fields"]),
+        shards=tuple(ShardInfo(**entry) for entry in document["shards"]),
+        index=IndexInfo(**document["index"]),
+        classes=None if document["classes"] is None else tuple(document["classes"]),
+        foreign=document["foreign"] is True,
+        **{key: document[key] for key in ("recipe", "statistics", "skipped", "writes")},
+    )
+    counts = [manifest.index.size, *(number for shard in manifest.shards for number in (shard.size, shard.samples))]
+    if not all(type(count) is int and 0 <= count < 2**60 for count in counts):
+        raise ValueError("it holds an impossible size")
+    for name in [manifest.index.name, *(shard.name for shard in manifest.shards if not manifest.foreign)]:
+        if not _PLAIN_NAME.fullmatch(name):
+            raise ValueError(f"it names the file {name!r}, which is not in the dataset's directory")
+    return manifest
+
+
+def _why_no_dataset(store: Store) -> str:
+    if store.size("") is not None:
+        return "this is a file. Give the dataset's directory, or make one with `shardkit convert`."
+    entries = store.entries()
+    if splits := splits_in(store):
+        return f"this holds one dataset per split. Open one of them: {', '.join(map(store.locate, splits))}."
+    if WORK_FOLDER in entries:
+        return "the conversion has not finished. Run the same `shardkit convert` command again to resume it."
+    if any(name.endswith((".tar", ".tfrecord", ".tfrecords")) for name in entries):
+        return f"there are shards but no {MANIFEST}. Index them with `shardkit index SHARDS... -o DIR`."
+    if not entries:
+        return "there is no dataset here: the directory is missing or empty. Check the path."
+    return f"this is not a dataset: it has no {MANIFEST}. Make one with `shardkit convert`."

@@ -1,0 +1,150 @@
+"""Writing samples as TFRecord frames holding a `tf.train.Example`.
+
+The message is laid out by hand: a protobuf library would copy each payload twice and hide where it landed.
+"""
+
+import json
+import struct
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import DataError, UsageError
+from shardkit.formats.codecs import encode_text
+from shardkit.formats.container import Container, ShardStream, notes_of, placed
+from shardkit.formats.record import Payload, Placement, Record
+from shardkit.formats.schema import Field, tiled_shape
+from shardkit.storage.checksum import Buffer, bytes_of, crc32c
+from shardkit.storage.sizes import format_size
+
+MAX_MESSAGE = 2**31 - 1
+_FIELD_1, _FIELD_2, _FIELD_3 = b"\x0a", b"\x12", b"\x1a"  # Tags of length-delimited protobuf fields.
+_COMPANIONS = ("shape", "dtype", "full_shape")
+
+
+def masked(checksum: int) -> bytes:
+    """A CRC32C as TFRecord stores it."""
+    return struct.pack("<I", ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _check_fields(fields: Sequence[Field]) -> None:
+    names = {field.name for field in fields}
+    for name in names:
+        owner, _, last = name.rpartition("/")
+        if owner in names and last in _COMPANIONS:
+            raise UsageError(
+                f"The field name {name!r} is the feature that describes {owner!r}. Rename it with --fields NEW=OLD."
+            )
+
+
+def _write_record(stream: ShardStream, fields: Sequence[Field], record: Record) -> dict[str, Placement]:
+    small = [_bytes_feature("__key__", b"%d" % record.row), _bytes_feature("__name__", encode_text(record.name))]
+    large = []
+    for field in fields:
+        if (payload := record.payloads.get(field.name)) is not None:
+            # Raw frames and tiles form one value; each encoded frame is a value of its own.
+            lengths = payload.lengths if field.is_video and field.encoding != "raw" else [payload.size]
+            leads = [_FIELD_1 + _varint(length) for length in lengths]
+            opening = _open_feature(field.name, _FIELD_1, payload.size + sum(map(len, leads)))
+            large.append((field.name, opening, leads, payload))
+            if field.kind == "array":
+                small.append(_layout_features(field, payload.shape))
+        elif field.name in record.values:
+            small.append(_value_features(field, record.values[field.name]))
+    if notes := notes_of(fields, record):
+        small.append(_bytes_feature("__notes__", json.dumps(notes, separators=(",", ":")).encode()))
+    tail = b"".join(small)
+    size = len(tail) + sum(len(opening) + sum(map(len, leads)) + payload.size for _, opening, leads, payload in large)
+
+    frame = _Frame(stream, size, record.name)
+    placements = {name: frame.write_payload(opening, leads, payload) for name, opening, leads, payload in large}
+    frame.write(tail)
+    frame.finish()
+    return placements
+
+
+class _Frame:
+    """One record, whose message is checksummed as it is written."""
+
+    def __init__(self, stream: ShardStream, features_size: int, name: str) -> None:
+        opening = _FIELD_1 + _varint(features_size)
+        size = len(opening) + features_size
+        if size > MAX_MESSAGE:
+            raise DataError(
+                f"{name}: the sample takes {format_size(size)}, and a TFRecord message must stay under 2 GiB. "
+                "Use --format tar, or store it smaller with --encode jpeg."
+            )
+        length = struct.pack("<Q", size)
+        stream.write(length + masked(crc32c(length)) + opening)
+        self._stream, self._checksum = stream, crc32c(opening)
+
+    def write(self, data: Buffer) -> None:
+        self._stream.write(data)
+        self._checksum = crc32c(data, self._checksum)
+
+    def write_payload(self, opening: bytes, leads: list[bytes], payload: Payload) -> Placement:
+        self.write(b"".join([opening, *leads[:1]]))
+        offsets = []
+        for number, part in enumerate(payload.parts()):
+            if 0 < number < len(leads):
+                self.write(leads[number])
+            offsets.append(self._stream.size)
+            self.write(part)
+        return placed(payload, offsets)
+
+    def finish(self) -> None:
+        self._stream.write(masked(self._checksum))
+
+
+def _value_features(field: Field, value: Any) -> bytes:
+    if field.kind == "text":
+        return _bytes_feature(field.name, encode_text(value))
+    if field.kind == "json":
+        return _bytes_feature(field.name, json.dumps(value, separators=(",", ":")).encode())
+    if field.kind == "number" and field.numpy_dtype.kind in "biu":
+        return _int64_feature(field.name, [int(value)])
+    array = np.asarray(value, field.numpy_dtype)  # Not a float_list, which holds only 32 bits.
+    return _bytes_feature(field.name, bytes(bytes_of(array))) + _layout_features(field, array.shape)
+
+
+@lru_cache(maxsize=256)
+def _layout_features(field: Field, shape: tuple[int, ...]) -> bytes:
+    features = _bytes_feature(f"{field.name}/dtype", field.numpy_dtype.name.encode())
+    if field.tile:
+        features += _int64_feature(f"{field.name}/full_shape", shape)
+        shape = tiled_shape(field, shape)
+    return features + _int64_feature(f"{field.name}/shape", shape)
+
+
+def _bytes_feature(name: str, value: bytes) -> bytes:
+    content = _FIELD_1 + _varint(len(value)) + value
+    return _open_feature(name, _FIELD_1, len(content)) + content
+
+
+def _int64_feature(name: str, values: Iterable[int]) -> bytes:
+    packed = b"".join(_varint(int(value) % 2**64) for value in values)
+    content = _FIELD_1 + _varint(len(packed)) + packed if packed else b""
+    return _open_feature(name, _FIELD_3, len(content)) + content
+
+
+@lru_cache(maxsize=4096)
+def _open_feature(name: str, list_tag: bytes, list_size: int) -> bytes:
+    """A map entry up to the content of its list. The key comes first, as older parsers demand."""
+    key = encode_text(name)
+    feature = list_tag + _varint(list_size)
+    entry = _FIELD_1 + _varint(len(key)) + key + _FIELD_2 + _varint(len(feature) + list_size) + feature
+    return _FIELD_1 + _varint(len(entry) + list_size) + entry
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value > 0x7F:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
+
+
+TFRECORD = Container("tfrecord", _check_fields, _write_record, trailer=b"")

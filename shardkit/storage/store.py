@@ -1,0 +1,110 @@
+"""A directory of files, wherever it lives."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Int64s = NDArray[np.int64]
+
+
+class Ranges(NamedTuple):
+    """Byte ranges in a reader's files, as parallel arrays."""
+
+    files: Int64s
+    offsets: Int64s
+    lengths: Int64s
+
+
+@dataclass(frozen=True)
+class ReadHints:
+    """How a RangeReader will be used. No hint changes the bytes that it returns."""
+
+    long_lived: bool = False
+    """Whether to keep files open between reads."""
+    direct: bool = False
+    """Whether to bypass the page cache, where the file system allows it."""
+    read_gaps: bool = True
+    """Whether the bytes between two nearby ranges may be read, to save a request."""
+
+
+class RangeReader(ABC):
+    """Reads ranges of a fixed list of files, from any number of threads."""
+
+    @abstractmethod
+    def read(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> None:
+        """Fill `out[start : start + length]` from each range."""
+
+    @abstractmethod
+    def will_need(self, ranges: Ranges) -> None:
+        """Start fetching ranges that are about to be read in pieces."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the files, as soon as the reads in progress have returned."""
+
+
+class ByteView:
+    """A whole file as one array, of which only the loaded parts may be looked at."""
+
+    def __init__(self, array: NDArray[np.uint8]) -> None:
+        self.array = array
+
+    def load(self, offsets: Int64s, lengths: Int64s) -> None:
+        """Make these ranges of `array` valid. A mapped file has nothing to do."""
+
+
+class Store(ABC):
+    """The operations that datasets need of a directory. Picklable. Failures raise StorageError."""
+
+    @abstractmethod
+    def locate(self, name: str = "") -> str:
+        """The path of a file in the store, or of the store itself, safe to show."""
+
+    @abstractmethod
+    def child(self, name: str) -> "Store":
+        """A sub-directory, which need not exist yet."""
+
+    @abstractmethod
+    def entries(self) -> dict[str, int | None]:
+        """Each file's size, and None for each sub-directory. Empty if the store does not exist."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """A file's size, or None if there is no such file."""
+
+    @abstractmethod
+    def open(self, name: str) -> IO[bytes]:
+        """A seekable stream over a file."""
+
+    @abstractmethod
+    def view(self, name: str) -> ByteView:
+        """A file for random access."""
+
+    @abstractmethod
+    def reader(self, names: Sequence[str], sizes: Sequence[int], hints: ReadHints) -> RangeReader:
+        """A reader of these files, which refuses any whose size is not the one given."""
+
+    @abstractmethod
+    def publish(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        """A stream whose bytes appear under `name`, whole and durable, only if the block ends without error."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file if it exists."""
+
+    @abstractmethod
+    def spool(self) -> IO[bytes]:
+        """A temporary local file that vanishes when closed, even if the process is killed."""
+
+
+def open_store(location: str | os.PathLike[str]) -> Store:
+    """The store at a path."""
+    from shardkit.storage.local import LocalStore
+
+    return LocalStore(location)
