@@ -5,9 +5,14 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from shardkit.errors import UsageError
 from shardkit.formats.record import Entry, Measures, Payload, Placement, Record
 from shardkit.formats.schema import Field
 from shardkit.storage.checksum import Buffer, crc32c
+
+FIELDS_NOTE = "__fields__"
+"""The note, in each shard's first sample, that lists the fields: a shard found without its manifest keeps them."""
+_RESERVED = ("__key__", "__name__", "__notes__", FIELDS_NOTE)
 
 
 class ShardStream:
@@ -30,7 +35,8 @@ class Container(NamedTuple):
     suffix: str
     check_fields: Callable[[Sequence[Field]], None]
     """Refuses field names that the format cannot hold."""
-    write_record: Callable[[ShardStream, Sequence[Field], Record], dict[str, Placement]]
+    write_record: Callable[[ShardStream, Sequence[Field], Record, dict[str, Any]], dict[str, Placement]]
+    """Writes a record and its notes."""
     trailer: bytes
 
 
@@ -44,11 +50,20 @@ class ShardWriter(ShardStream):
     def add(self, record: Record) -> Entry:
         """Write a record. One that the container cannot hold raises before any of its bytes are written."""
         start = self.size
-        placements = self._container.write_record(self, self._fields, record)
+        notes: dict[str, Any] = notes_of(self._fields, record)
+        if not start:
+            notes[FIELDS_NOTE] = [field.to_json() for field in self._fields]
+        placements = self._container.write_record(self, self._fields, record, notes)
         return Entry(record.row, record.name, start, self.size - start, record.values, placements, record.measures)
 
     def finish(self) -> None:
         self.write(self._container.trailer)
+
+
+def refuse_reserved_names(fields: Sequence[Field]) -> None:
+    for field in fields:
+        if field.name in _RESERVED:
+            raise UsageError(f"The field name {field.name!r} is one that shards use. Rename it with --fields NEW=OLD.")
 
 
 def placed(payload: Payload, offsets: list[int]) -> Placement:

@@ -102,7 +102,10 @@ class IndexBuilder:
             self._put_ragged(column_name(field, "foreground"), places, "<u8", ())
 
     def _put(self, name: str, values: Sequence[Any] | NDArray[Any], dtype: str, shape: tuple[int, ...] = ()) -> None:
-        self._blocks.setdefault(name, []).append(np.array(values, dtype).reshape(len(values), *shape))
+        block = np.array(values, dtype).reshape(len(values), *shape)
+        if block.dtype.kind == "f":  # JSON keeps no NaN's sign, and an index rebuilt from it must be the same.
+            block[np.isnan(block)] = np.nan
+        self._blocks.setdefault(name, []).append(block)
 
     def _put_bytes(self, name: str, values: list[bytes]) -> None:
         self._put(name, np.frombuffer(b"".join(values), np.uint8), "u1")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import UsageError
-from shardkit.formats.container import Container, ShardStream, notes_of, placed
+from shardkit.formats.container import Container, ShardStream, placed, refuse_reserved_names
 from shardkit.formats.record import Payload, Placement, Record
 from shardkit.formats.schema import Field, tiled_shape
 from shardkit.storage.checksum import Buffer, bytes_of
@@ -47,9 +47,15 @@ def is_class_label(field: Field) -> bool:
     return field.name == "label" and field.kind == "number" and field.numpy_dtype.kind in "iu"
 
 
+def is_npy_value(field: Field) -> bool:
+    """Whether an inline field is one that JSON cannot hold: a vector, a complex number or a long double."""
+    return field.kind == "array" or (field.kind == "number" and field.numpy_dtype.char in "gFDG")
+
+
 def _check_fields(fields: Sequence[Field]) -> None:
+    refuse_reserved_names(fields)
     for field in fields:
-        has_member = field.kind == "array" or not field.inline
+        has_member = is_npy_value(field) or not field.inline
         if has_member and len(escape(field.name)) > _LONGEST_ESCAPED_NAME:
             raise UsageError(
                 f"The field name {field.name!r} is too long for a tar member. "
@@ -57,7 +63,9 @@ def _check_fields(fields: Sequence[Field]) -> None:
             )
 
 
-def _write_record(stream: ShardStream, fields: Sequence[Field], record: Record) -> dict[str, Placement]:
+def _write_record(
+    stream: ShardStream, fields: Sequence[Field], record: Record, notes: dict[str, Any]
+) -> dict[str, Placement]:
     placements = {}
     small: dict[str, Any] = {"__name__": record.name}
     for field in fields:
@@ -68,12 +76,13 @@ def _write_record(stream: ShardStream, fields: Sequence[Field], record: Record) 
             value = record.values[field.name]
             if is_class_label(field):
                 _write_member(stream, f"{record.row}.cls", b"%d" % value)
-            elif field.kind == "array":
-                content = _npy_header(field.numpy_dtype.str, value.shape) + bytes_of(value)
+            elif is_npy_value(field):
+                array = np.asarray(value, field.numpy_dtype)
+                content = _npy_header(field.numpy_dtype.str, array.shape) + bytes_of(array)
                 _write_member(stream, f"{record.row}.{member_stem(field)}npy", content)
             else:
                 small[field.name] = value.item() if isinstance(value, np.generic) else value
-    if notes := notes_of(fields, record):
+    if notes:
         small["__notes__"] = notes
     _write_member(stream, f"{record.row}.json", json.dumps(small, separators=(",", ":")).encode())
     return placements

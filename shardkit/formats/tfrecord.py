@@ -13,7 +13,7 @@ import numpy as np
 
 from shardkit.errors import DataError, UsageError
 from shardkit.formats.codecs import encode_text
-from shardkit.formats.container import Container, ShardStream, notes_of, placed
+from shardkit.formats.container import Container, ShardStream, placed, refuse_reserved_names
 from shardkit.formats.record import Payload, Placement, Record
 from shardkit.formats.schema import Field, tiled_shape
 from shardkit.storage.checksum import Buffer, bytes_of, crc32c
@@ -30,6 +30,7 @@ def masked(checksum: int) -> bytes:
 
 
 def _check_fields(fields: Sequence[Field]) -> None:
+    refuse_reserved_names(fields)
     names = {field.name for field in fields}
     for name in names:
         owner, _, last = name.rpartition("/")
@@ -39,7 +40,9 @@ def _check_fields(fields: Sequence[Field]) -> None:
             )
 
 
-def _write_record(stream: ShardStream, fields: Sequence[Field], record: Record) -> dict[str, Placement]:
+def _write_record(
+    stream: ShardStream, fields: Sequence[Field], record: Record, notes: dict[str, Any]
+) -> dict[str, Placement]:
     small = [_bytes_feature("__key__", b"%d" % record.row), _bytes_feature("__name__", encode_text(record.name))]
     large = []
     for field in fields:
@@ -53,7 +56,7 @@ def _write_record(stream: ShardStream, fields: Sequence[Field], record: Record) 
                 small.append(_layout_features(field, payload.shape))
         elif field.name in record.values:
             small.append(_value_features(field, record.values[field.name]))
-    if notes := notes_of(fields, record):
+    if notes:
         small.append(_bytes_feature("__notes__", json.dumps(notes, separators=(",", ":")).encode()))
     tail = b"".join(small)
     size = len(tail) + sum(len(opening) + sum(map(len, leads)) + payload.size for _, opening, leads, payload in large)
