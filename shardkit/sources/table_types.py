@@ -1,0 +1,153 @@
+"""Give each column of a text table the one type that loses nothing."""
+
+import math
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from shardkit.errors import DataError
+from shardkit.sources.table_model import CELL_SEPARATOR, Table, shown
+
+_ALWAYS_EMPTY = frozenset({"", "#N/A", "<NA>", "\\N"})
+_EMPTY_AMONG_NUMBERS = _ALWAYS_EMPTY | {
+    spelling
+    for word in ("na", "n/a", "n.a.", "nan", "-nan", "null", "none", "nil", "-", "--", "\u2013", "\u2014", "?", ".")
+    for spelling in (word, word.upper(), word.title())
+} | {"NaN"}  # fmt: skip
+_BOOLEANS = {"true": True, "false": False}
+_SPACERS = "'\u2019\u00a0\u202f"  # not the plain space: "12 345" may be two numbers
+_SIGN = "[-+\u2212]?"
+_WHOLE = "(?:0|[1-9][0-9]*)"
+
+
+def _number_pattern(mark: str, grouper: str) -> re.Pattern[str]:
+    grouped = rf"[1-9][0-9]{{0,2}}(?:[{grouper}{_SPACERS}][0-9]{{3}})+"
+    digits = rf"(?:(?:{_WHOLE}|{grouped})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
+    return re.compile(rf"{_SIGN}(?:{digits}(?:[eE][-+]?[0-9]+)?|(?i:inf|infinity))")
+
+
+_NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_PLAIN = {
+    ".": str.maketrans("\u2212", "-", "," + _SPACERS),
+    ",": str.maketrans("\u2212,", "-.", "." + _SPACERS),
+}
+_NOT_PLAIN = re.compile(f"[,\u2212{_SPACERS}]")
+_INTEGER = re.compile(r"[-+]?[0-9]+")
+_HEX_ID = re.compile(r"[0-9]+(?:[eE][0-9]+)?")
+_DOTTED_ID = re.compile(r"[0-9]+(?:[.,][0-9]+){2,}")
+_EXCEL_TEXT = re.compile(r'(?<![^\0])="([^"\0]*)"(?![^\0])')
+
+
+def add_typed_columns(table: Table, packed: dict[str, str], delimiter: str) -> None:
+    """Fill `table.columns` from each column's packed cells."""
+    marks = {}
+    for name, column in packed.items():
+        if '="' in column:
+            packed[name] = _EXCEL_TEXT.sub(r"\1", column)
+        marks[name] = _decimal_marks(packed[name])
+    proven = {found for found in marks.values() if len(found) == 1}
+    for name in list(packed):
+        column = packed.pop(name)
+        cells = column.split(CELL_SEPARATOR)
+        distinct = dict.fromkeys(cells)
+        filled = [text for text in distinct if text not in _EMPTY_AMONG_NUMBERS]
+        values: list[Any] | None = None
+        if all(text.lower() in _BOOLEANS for text in filled):
+            values = [_BOOLEANS[text.lower()] for text in filled]
+        elif marks[name]:
+            mark = _choose_mark(table, name, cells, marks[name], proven, delimiter)
+            values = _numbers(filled, mark) if mark else None
+        elif notice := _why_text(table, name, cells, filled):
+            table.notices.append(notice)
+        if values is None:
+            filled = values = [text for text in distinct if text not in _ALWAYS_EMPTY]
+        else:
+            table.spellings[name] = column
+        distinct.update(zip(filled, values, strict=True))
+        table.columns[name] = list(map(distinct.__getitem__, cells))
+
+
+def _decimal_marks(column: str) -> str:
+    """The decimal marks under which every cell is a number: none, one or both of "." and ","."""
+    filled = dict.fromkeys(column.split(CELL_SEPARATOR)).keys() - _EMPTY_AMONG_NUMBERS
+    if all(map(_HEX_ID.fullmatch, filled)) and not all(map(str.isdigit, filled)):
+        return ""
+    if filled and all(map(_DOTTED_ID.fullmatch, filled)):  # 10.100.200.201, or a box such as 10,100,200,201
+        return ""
+    return "".join(mark for mark, pattern in _NUMBER.items() if all(map(pattern.fullmatch, filled)))
+
+
+def _choose_mark(
+    table: Table, name: str, cells: list[str], marks: str, proven: Collection[str], delimiter: str
+) -> str | None:
+    """The column's decimal mark, or None if it must stay text. `proven` has the marks that other columns use."""
+    if marks == ".":
+        return marks
+    row = _first(cells, lambda text: ("," in text or "." in text) and text not in _EMPTY_AMONG_NUMBERS)
+    if row is None:
+        return "."
+    cell = f"{table.origin(row)}: {shown(cells[row])} in column {name!r}"
+    has_commas = any("," in text for text in cells)
+    if delimiter == "," and has_commas:
+        table.notices.append(
+            f"{cell} may be a number or a list, so the column stays text. "
+            "For numbers, use a decimal point and no thousands separator."
+        )
+        return None
+    if marks == ",":
+        if delimiter != ";":
+            table.notices.append(f"{cell} was read as a number with a decimal comma.")
+        return marks
+    if not has_commas and delimiter != ";" and "," not in proven:
+        return "."
+    if len(proven) == 1 and (mark := next(iter(proven))) in cells[row]:
+        return mark
+    raise DataError(
+        f"{cell} could be {cells[row].translate(_PLAIN['.']).replace('.', '')} or {cells[row].replace(',', '.')}. "
+        "Save the table with commas between cells, decimal points and no thousands separators."
+    )
+
+
+def _numbers(texts: list[str], mark: str) -> list[int] | list[float] | None:
+    """The values, or None where 64 bits would change one of them."""
+    if mark == "," or _NOT_PLAIN.search("".join(texts)):
+        texts = [text.translate(_PLAIN[mark]) for text in texts]
+    if all(map(_INTEGER.fullmatch, texts)):
+        if max(map(len, texts)) > 20:
+            return None
+        integers = list(map(int, texts))
+        return integers if min(integers) >= -(2**63) and max(integers) < 2**63 else None
+    floats = list(map(float, texts))
+    if max(map(abs, floats)) >= 2**53 and any(map(_is_changed, texts, floats)):
+        return None
+    return floats
+
+
+def _is_changed(text: str, value: float) -> bool:
+    if math.isinf(value):
+        return "inf" not in text.lower()
+    return _INTEGER.fullmatch(text) is not None and int(text) != value
+
+
+def _why_text(table: Table, name: str, cells: list[str], filled: list[str]) -> str | None:
+    """A notice for a text column that the user may take for numbers, or for having empty cells."""
+    numeric = re.compile(r"[-+$\u20ac\u00a3(]? ?[0-9][0-9.,]*([eE][-+]?[0-9]+)? ?[%$\u20ac\u00a3)]?").fullmatch
+    sample = [text for text in cells[:1000] if text not in _EMPTY_AMONG_NUMBERS]
+    if sum(numeric(text) is not None for text in sample) * 2 > len(sample) and not all(map(_HEX_ID.fullmatch, filled)):
+        row = _first(cells, lambda text: text not in _EMPTY_AMONG_NUMBERS and not _NUMBER["."].fullmatch(text))
+        if row is not None:
+            return (
+                f"{table.origin(row)}: {shown(cells[row])} is not a plain number, so column {name!r} stays text. "
+                "Correct or empty such cells if it should hold numbers."
+            )
+    row = _first(cells, (_EMPTY_AMONG_NUMBERS - _ALWAYS_EMPTY - {"none", "None"}).__contains__)
+    if row is not None:
+        return (
+            f"{table.origin(row)}: {shown(cells[row])} is kept as text, like the rest of column {name!r}. "
+            "Empty such cells if they mean that there is no value."
+        )
+    return None
+
+
+def _first(cells: list[str], test: Callable[[str], bool]) -> int | None:
+    return next((row for row, text in enumerate(cells) if test(text)), None)
