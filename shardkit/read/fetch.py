@@ -1,0 +1,102 @@
+"""Reading byte ranges and checking them."""
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.errors import DamagedError
+from shardkit.read.clock import Clock
+from shardkit.storage.buffers import Scratch
+from shardkit.storage.checksum import crc32c
+from shardkit.storage.store import Int64s, RangeReader, Ranges, ReadHints
+
+if TYPE_CHECKING:
+    from shardkit.read.stored import StoredDataset
+
+_LARGEST_SCRATCH = 8 << 20  # Anything larger is freed after use, or each thread would keep its largest sample.
+
+
+class Pieces(NamedTuple):
+    """Checksummed ranges of one stored dataset: whole fields, frames or tiles."""
+
+    stored: "StoredDataset"
+    ranges: Ranges
+    checksums: Int64s
+    records: Int64s
+
+    def part(self, first: int, stop: int) -> "Pieces":
+        ranges = Ranges(*(column[first:stop] for column in self.ranges))
+        return Pieces(self.stored, ranges, self.checksums[first:stop], self.records[first:stop])
+
+    def damaged(self, number: int, cause: str) -> DamagedError:
+        return DamagedError(
+            f"{self.stored.shard_path(self.ranges.files[number])}: the sample "
+            f"{self.stored.name_of(self.records[number])!r} {cause}. Run `shardkit verify` on the dataset; then "
+            "restore the shard from a copy, or delete it and run the conversion again."
+        )
+
+    def __str__(self) -> str:
+        paths = [self.stored.shard_path(file) for file in np.unique(self.ranges.files)]
+        return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more shards" if len(paths) > 3 else "")
+
+
+class Fetcher:
+    """The open readers of one pass over the data, shared by its threads."""
+
+    def __init__(self, hints: ReadHints, checksums: bool = True) -> None:
+        self._hints, self._checksums = hints, checksums
+        self._readers: dict[int, RangeReader] = {}
+        self._scratch = {"stored": Scratch(), "decoded": Scratch()}
+        self._local = threading.local()
+        self._closed = False
+
+    @property
+    def clock(self) -> Clock:
+        """The calling thread's clock."""
+        if not hasattr(self._local, "clock"):
+            self._local.clock = Clock()
+        return self._local.clock
+
+    def scratch(self, purpose: str, size: int) -> NDArray[np.uint8]:
+        """Bytes that are the calling thread's until it next asks for the same purpose."""
+        return self._scratch[purpose].get(size) if size <= _LARGEST_SCRATCH else np.empty(size, np.uint8)
+
+    def fetch(self, pieces: Pieces, out: NDArray[np.uint8], starts: Int64s) -> None:
+        """Read each piece to its start in `out`, and check it there."""
+        if not len(starts):
+            return
+        clock = self.clock
+        clock.enter("read", pieces)
+        self._reader(pieces.stored).read(pieces.ranges, out, starts)
+        if self._checksums:
+            clock.enter("check", pieces)
+            data, ends = out.data, starts + pieces.ranges.lengths
+            found = [crc32c(data[start:end]) for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+            if found != pieces.checksums.tolist():
+                raise pieces.damaged(int(np.argmax(pieces.checksums != found)), "is damaged: it fails its checksum")
+
+    def will_need(self, pieces: Sequence[Pieces]) -> None:
+        """Start fetching these pieces, as long runs where several fields lie side by side."""
+        for stored in {id(some.stored): some.stored for some in pieces}.values():
+            own = [some for some in pieces if some.stored is stored]
+            ranges = Ranges(*map(np.concatenate, zip(*(some.ranges for some in own), strict=True)))
+            if len(ranges.files):
+                self.clock.enter("read", own[0])
+                self._reader(stored).will_need(ranges)
+
+    def close(self) -> None:
+        self._closed = True
+        for reader in list(self._readers.values()):
+            reader.close()
+
+    def _reader(self, stored: "StoredDataset") -> RangeReader:
+        reader = self._readers.get(id(stored))
+        if reader is None:
+            # A reader opens nothing until it is used, so the loser of a race needs no closing.
+            reader = self._readers.setdefault(id(stored), stored.reader(self._hints))
+            if self._closed:
+                reader.close()
+        return reader

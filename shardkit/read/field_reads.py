@@ -1,0 +1,208 @@
+"""From one field of some stored samples to byte ranges, and from their bytes to arrays."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.errors import DataError
+from shardkit.formats import codecs
+from shardkit.formats.index import column_name, expand_runs
+from shardkit.formats.schema import Field
+from shardkit.read.fetch import Fetcher, Pieces
+from shardkit.read.selection import Selection
+from shardkit.storage.store import Int64s, Ranges
+
+_ALIGNMENT = 16
+_LARGEST_EXPANSION = 100_000  # No image codec packs more decoded bytes than this into one stored byte.
+
+
+class FieldReads:
+    """A sample's array is a grid of *blocks* (one, or its frames, or its tiles), and a window needs only some.
+
+    Samples are numbered as in the selection. Sample `s` has the pieces `bounds[s]` to `bounds[s + 1]`.
+    """
+
+    def __init__(self, selection: Selection, field: Field) -> None:
+        self.field, self.places = field, selection.places
+        self._stored, self._index = selection.stored, selection.stored.index
+        records = selection.records
+        self.present = self._index.present(field, records)
+        self._full = self._index.shapes(field, records) if field.kind == "array" else np.empty((len(records), 0), int)
+        self.shapes = self._extents = self._full
+        """`shapes` are as delivered, `_extents` the part of that which holds data."""
+        self._corners = np.zeros_like(self._full)
+        window = selection.window if selection.window and field.name in selection.window.fields else None
+        if window:
+            self._corners[:, : len(window.size)] = window.corners
+            self.shapes = self._full.copy()
+            self.shapes[:, : len(window.size)] = window.size
+            self._extents = np.clip(self._full - self._corners, 0, self.shapes)
+        self._blocks = self._block_shapes()
+        self._plan_pieces(records)
+        cut_in_time = window is not None and field.is_video and len(window.size) == 1
+        self._is_verbatim = field.encoding == "raw" and not field.tile and (window is None or cut_in_time)
+
+    @property
+    def stored_bytes(self) -> Int64s:
+        """How many bytes each sample reads."""
+        return np.diff(self._read_before[self.bounds])
+
+    def read_into(self, fetcher: Fetcher, first: int, stop: int, out: NDArray[Any], rows: Int64s) -> None:
+        """Put the samples `first` to `stop` in these rows of a contiguous batch, padding with zeros."""
+        if stop <= first:
+            return
+        short = ~self.present[first:stop] | (self._extents[first:stop] != out.shape[1:]).any(axis=1)
+        if short.any():
+            out[rows[short]] = 0
+        if self._is_verbatim:
+            starts = self._starts(first, stop, rows * out[:1].nbytes)
+            fetcher.fetch(self._pieces_of(first, stop), out.reshape(-1).view(np.uint8), starts)
+            return
+        data, starts = self._fetch_packed(fetcher, first, stop, reuse=True)
+        fetcher.clock.enter("decode")
+        for sample, row in enumerate(rows.tolist(), first):
+            self._assemble(sample, data, starts[self.bounds[sample] - self.bounds[first] :], out[row, ...])
+
+    def values(self, fetcher: Fetcher, first: int, stop: int) -> Iterator[Any]:
+        """The samples `first` to `stop`, each in its own shape: read at once, decoded one by one."""
+        data, starts = self._fetch_packed(fetcher, first, stop, reuse=False)
+        for sample in range(first, stop):
+            fetcher.clock.enter("decode")
+            yield self._value(sample, data, starts[self.bounds[sample] - self.bounds[first] :])
+
+    def _value(self, sample: int, data: NDArray[np.uint8], starts: Int64s) -> Any:
+        if not self.present[sample]:
+            return None
+        first, stop = self.bounds[sample : sample + 2].tolist()
+        start = int(starts[0]) if stop > first else 0
+        own = data[start : start + self._read_before[stop] - self._read_before[first]]
+        if self.field.kind != "array":
+            try:
+                return codecs.decode_value(self.field, own.data)
+            except (ValueError, RecursionError) as error:
+                raise self._undecodable(first, error) from error
+        shape = self.shapes[sample].tolist()
+        is_whole = shape == self._extents[sample].tolist()
+        if self._is_verbatim and is_whole:
+            return own.view(self.field.numpy_dtype).reshape(shape)
+        out = (np.empty if is_whole else np.zeros)(shape, self.field.numpy_dtype)
+        self._assemble(sample, data, starts, out)
+        return out
+
+    def _block_shapes(self) -> Int64s:
+        if not self.field.in_parts:
+            return self._full
+        blocks = self._full.copy()
+        if self.field.tile:
+            blocks[:, : self.field.spatial_axes] = self.field.tile
+        else:
+            blocks[:, 0] = 1
+        return blocks
+
+    def _plan_pieces(self, records: Int64s) -> None:
+        index, field = self._index, self.field
+        if field.in_parts:
+            owners, parts = self._plan_parts(records)
+            offsets, lengths, checksums = index.numbers(column_name(field, "parts"), parts).reshape(-1, 3).T
+        else:
+            owners = np.flatnonzero(self.present)
+            self._origins = np.zeros((len(owners), self._full.shape[1]), np.int64)
+            aspects = ("offset", "length", "crc")
+            offsets, lengths, checksums = (index.numbers(column_name(field, name), records[owners]) for name in aspects)
+        self.bounds = np.searchsorted(owners, np.arange(len(records) + 1))
+        ranges = Ranges(self._stored.shards_of(records[owners]), offsets, lengths)
+        self.pieces = Pieces(self._stored, ranges, checksums, records[owners])
+        self._read_before = np.concatenate([[0], np.cumsum(lengths)])
+        self._check_pieces(owners)
+
+    def _plan_parts(self, records: Int64s) -> tuple[Int64s, Int64s]:
+        """The sample that owns each needed frame or tile, and its row in the index."""
+        firsts, stored_counts = self._index.runs(column_name(self.field, "parts"), records)
+        blocks = np.maximum(self._blocks, 1)
+        grid = -(-self._full // blocks)
+        if (grid.prod(axis=1, dtype=np.float64) != stored_counts).any():
+            raise self._index.damaged(f"the parts of {self.field.name!r} do not fit its shape")
+        low = self._corners // blocks
+        spans = np.where(self._extents > 0, -(-(self._corners + self._extents) // blocks) - low, 0)
+        counts = spans.prod(axis=1)
+        owners = np.repeat(np.arange(len(records)), counts)
+        rest = expand_runs(np.zeros_like(counts), counts)
+        cells = np.empty((len(owners), grid.shape[1]), np.int64)
+        parts, stride = firsts[owners], np.ones_like(owners)
+        for axis in reversed(range(grid.shape[1])):
+            rest, within = np.divmod(rest, spans[owners, axis])
+            cells[:, axis] = low[owners, axis] + within
+            parts += cells[:, axis] * stride
+            stride *= grid[owners, axis]
+        self._origins = cells * blocks[owners]
+        return owners, parts
+
+    def _check_pieces(self, owners: Int64s) -> None:
+        """No length or shape from the index is allocated before it is known to fit the shard."""
+        files, offsets, lengths = self.pieces.ranges
+        wrong = (offsets < 0) | (lengths < 0) | (lengths > self._stored.shard_sizes[files] - offsets)
+        if self.field.kind == "array":
+            decoded = self._blocks[owners].prod(axis=1, dtype=np.float64) * self.field.numpy_dtype.itemsize
+            wrong |= (
+                decoded != lengths if self.field.encoding == "raw" else decoded / _LARGEST_EXPANSION > lengths + 1e3
+            )
+            wrong = wrong.any() or self._full[~self.present].any()
+        if np.any(wrong):
+            raise self._index.damaged(f"it places {self.field.name!r} where it cannot be")
+
+    def _pieces_of(self, first: int, stop: int) -> Pieces:
+        return self.pieces.part(self.bounds[first], self.bounds[stop])
+
+    def _starts(self, first: int, stop: int, bases: Int64s) -> Int64s:
+        """Where each piece goes if every sample's pieces lie end to end from its base."""
+        bounds = self.bounds[first : stop + 1]
+        shifts = bases - self._read_before[bounds[:-1]]
+        return np.repeat(shifts, bounds[1:] - bounds[:-1]) + self._read_before[bounds[0] : bounds[-1]]
+
+    def _fetch_packed(self, fetcher: Fetcher, first: int, stop: int, reuse: bool) -> tuple[NDArray[np.uint8], Int64s]:
+        sizes = np.diff(self._read_before[self.bounds[first : stop + 1]])
+        sizes += -sizes % _ALIGNMENT
+        total = int(sizes.sum())
+        data = fetcher.scratch("stored", total) if reuse else np.empty(total, np.uint8)
+        starts = self._starts(first, stop, np.cumsum(sizes) - sizes)
+        fetcher.fetch(self._pieces_of(first, stop), data, starts)
+        return data, starts
+
+    def _assemble(self, sample: int, data: NDArray[np.uint8], starts: Int64s, out: NDArray[Any]) -> None:
+        """Decode a sample's blocks, and copy what the window holds of each."""
+        first, stop = self.bounds[sample : sample + 2].tolist()
+        block, extent = self._blocks[sample].tolist(), self._extents[sample].tolist()
+        origins = (self._origins[first:stop] - self._corners[sample]).tolist()
+        ranges = zip(starts[: stop - first].tolist(), self.pieces.ranges.lengths[first:stop].tolist(), strict=True)
+        for piece, (origin, (start, length)) in enumerate(zip(origins, ranges, strict=True), first):
+            inside = [
+                slice(max(at, 0), min(at + size, end)) for at, size, end in zip(origin, block, extent, strict=True)
+            ]
+            target, stored = out[(*inside, ...)], data[start : start + length]
+            if self.field.encoding == "raw":
+                whole = stored.view(out.dtype).reshape(block)
+            elif target.size == math.prod(block) and target.flags.c_contiguous:
+                self._decode(piece, stored, target)
+                continue
+            else:
+                whole = np.empty(block, out.dtype)
+                self._decode(piece, stored, whole)
+            target[...] = whole[tuple(slice(s.start - at, s.stop - at) for s, at in zip(inside, origin, strict=True))]
+
+    def _decode(self, piece: int, stored: NDArray[np.uint8], out: NDArray[Any]) -> None:
+        decode = codecs.DECODERS.get(self.field.encoding)
+        if decode is None:
+            raise DataError(
+                f"{self._stored.path}: the field {self.field.name!r} has the encoding {self.field.encoding!r}, "
+                "which this shardkit does not know. Upgrade shardkit."
+            )
+        try:
+            decode(self.field, stored.data, out[0] if self.field.is_video else out)
+        except (ValueError, DataError) as error:
+            raise self._undecodable(piece, error) from error
+
+    def _undecodable(self, piece: int, error: Exception) -> DataError:
+        return self.pieces.damaged(piece, f"has a field {self.field.name!r} that cannot be decoded ({error})")

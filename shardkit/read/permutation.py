@@ -1,0 +1,74 @@
+"""Seeded draws that can be computed at any position, with no state and no dependence on NumPy's generators.
+
+Saved Loader states and the bytes of converted datasets depend on these values: a change needs a new ORDER_VERSION.
+"""
+
+import hashlib
+import math
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.storage.store import Int64s
+
+ORDER_VERSION = 1
+_LARGEST_SORTED = 65536  # A Feistel network is visibly biased on few items, where sorting is cheap anyway.
+_ROUNDS = 8
+
+
+def derive_key(*parts: int) -> int:
+    """One 64-bit key from any integers."""
+    text = ",".join(str(int(part)) for part in parts)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def view_draw(seed: int, epoch: int) -> int:
+    """The key of an epoch's random clips and patches, independent of the key of its order."""
+    return derive_key(seed, epoch, 1)
+
+
+def uniform(places: Int64s, key: int) -> NDArray[np.float64]:
+    """A number in [0, 1) for each place."""
+    return (_hash(places.astype(np.uint64), key) >> np.uint64(11)) * 2.0**-53
+
+
+def below(limits: Int64s, places: Int64s, key: int) -> Int64s:
+    """An integer in [0, limit) for each place."""
+    return (uniform(places, key) * limits).astype(np.int64)
+
+
+def permute(places: Int64s, count: int, key: int) -> Int64s:
+    """What stands at these places in a pseudo-random permutation of `range(count)`."""
+    if count <= _LARGEST_SORTED:
+        return _sorted_permutation(count, key)[places]
+    values = _feistel(places.astype(np.uint64), count, key)
+    # The network permutes a slightly larger rectangle; following a value's cycle leads back into range.
+    while (outside := np.flatnonzero(values >= count)).size:
+        values[outside] = _feistel(values[outside], count, key)
+    return values.astype(np.int64)
+
+
+@lru_cache(maxsize=8)
+def _sorted_permutation(count: int, key: int) -> Int64s:
+    return np.argsort(_hash(np.arange(count, dtype=np.uint64), key))  # The hash is one-to-one, so there are no ties.
+
+
+def _feistel(values: NDArray[np.uint64], count: int, key: int) -> NDArray[np.uint64]:
+    height = math.isqrt(count - 1) + 1
+    left_size, right_size = np.uint64(height), np.uint64(-(-count // height))
+    left, right = np.divmod(values, right_size)
+    for number in range(_ROUNDS):
+        step = (_hash(right, derive_key(key, number)) >> np.uint64(32)) * left_size >> np.uint64(32)
+        total = left + step
+        left, right = right, np.minimum(total, total - left_size)  # Modulo, by way of unsigned wrap-around.
+        left_size, right_size = right_size, left_size
+    return left * right_size + right
+
+
+def _hash(values: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
+    """SplitMix64's output at these steps of the stream that `key` seeds."""
+    mixed = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ mixed >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return mixed ^ mixed >> np.uint64(31)

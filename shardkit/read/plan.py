@@ -1,0 +1,115 @@
+"""All that the index says about some requested samples, and reading them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.formats.schema import Field
+from shardkit.read.fetch import Fetcher, Pieces
+from shardkit.read.field_reads import FieldReads
+from shardkit.read.sample import Sample
+from shardkit.read.selection import Selection
+from shardkit.storage.store import Int64s
+
+
+class Plan:
+    """Making one reads no shard. Samples are numbered by their place in the request."""
+
+    def __init__(self, selections: Sequence[Selection], fields: Mapping[str, Field]) -> None:
+        self.fields, self._selections = fields, selections
+        self.count = sum(len(selection.places) for selection in selections)
+        self.inline: dict[str, NDArray[Any] | list[Any]] = {}
+        self.reads: dict[str, list[FieldReads]] = {}
+        self.present: dict[str, NDArray[np.bool_]] = {}
+        """Only for fields that some samples of the dataset lack."""
+        for name, field in fields.items():
+            if field.inline:
+                self.inline[name] = self._gather([_inline_values(selection, name) for selection in selections])
+            else:
+                own = [(selection, selection.stored.fields[name]) for selection in selections]
+                self.reads[name] = [FieldReads(*pair) for pair in own if not pair[1].inline]
+            if field.optional:
+                self.present[name] = self._gather([_presence(selection, name) for selection in selections])
+
+    @property
+    def pieces(self) -> list[Pieces]:
+        return [reads.pieces for field_reads in self.reads.values() for reads in field_reads]
+
+    def shapes(self, name: str) -> Int64s:
+        return self._gather([reads.shapes for reads in self.reads[name]])
+
+    def stored_bytes(self) -> Int64s:
+        """How many bytes each sample reads."""
+        total = np.zeros(self.count, np.int64)
+        for field_reads in self.reads.values():
+            for reads in field_reads:
+                total[reads.places] += reads.stored_bytes
+        return total
+
+    def name(self, place: int) -> str:
+        selection = next(selection for selection in self._selections if place in selection.places)
+        return selection.stored.name_of(selection.records[np.searchsorted(selection.places, place)])
+
+    def read_into(self, fetcher: Fetcher, name: str, first: int, out: NDArray[Any]) -> None:
+        """Fill a contiguous batch with one array field of the samples from `first` on."""
+        for reads in self.reads[name]:
+            low, high = np.searchsorted(reads.places, (first, first + len(out))).tolist()
+            reads.read_into(fetcher, low, high, out, reads.places[low:high] - first)
+
+    def values(self, fetcher: Fetcher, name: str, first: int, stop: int) -> Iterator[Any]:
+        """One field of the samples `first` to `stop`, None where it is absent."""
+        if name in self.inline:
+            present = self.present.get(name)
+            return (self.inline[name][at] if present is None or present[at] else None for at in range(first, stop))
+        streams: list[Iterator[Any]] = [iter(())] * (stop - first)
+        for selection in self._selections:
+            if selection.stored.fields[name].inline:  # Of joined datasets, only some may hold a text in the index.
+                low, high = np.searchsorted(selection.places, (first, stop)).tolist()
+                held = selection.stored.index.values(selection.stored.fields[name], selection.records[low:high])
+                for place, value in zip(selection.places[low:high].tolist(), held, strict=True):
+                    streams[place - first] = iter([value])
+        for reads in self.reads[name]:
+            low, high = np.searchsorted(reads.places, (first, stop)).tolist()
+            stream = reads.values(fetcher, low, high)
+            for place in reads.places[low:high].tolist():
+                streams[place - first] = stream
+        return map(next, streams)
+
+    def samples(self, fetcher: Fetcher, first: int, stop: int) -> Iterator[Sample]:
+        streams = {name: self.values(fetcher, name, first, stop) for name in self.fields}
+        for place in range(first, stop):
+            sample = Sample({name: next(stream) for name, stream in streams.items()}, self.fields)
+            for name in self.reads:
+                self.move_points(name, place, sample[name])
+            yield sample
+
+    def move_points(self, name: str, place: int, points: NDArray[Any] | None) -> None:
+        """Make a patch's points, which are (x, y) pairs, count from its corner."""
+        if self.fields[name].role != "points" or points is None:
+            return
+        for selection in self._selections:
+            if selection.window and len(selection.window.size) == 2 and place in selection.places:
+                corner = selection.window.corners[np.searchsorted(selection.places, place)]
+                points -= np.resize(corner[::-1], points.shape).astype(points.dtype)
+
+    def _gather(self, parts: Sequence[Any]) -> Any:
+        """Each selection's values, put in the order of the request."""
+        if len(parts) == 1:
+            return parts[0]
+        order = np.argsort(np.concatenate([selection.places for selection in self._selections]))
+        if isinstance(parts[0], list):
+            joined = [value for part in parts for value in part]
+            return [joined[at] for at in order.tolist()]
+        return np.concatenate(parts)[order]
+
+
+def _inline_values(selection: Selection, name: str) -> NDArray[Any] | list[Any]:
+    if name in selection.extras:
+        return selection.extras[name]
+    return selection.stored.index.values(selection.stored.fields[name], selection.records)
+
+
+def _presence(selection: Selection, name: str) -> NDArray[np.bool_]:
+    return selection.stored.index.present(selection.stored.fields[name], selection.records)
