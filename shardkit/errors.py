@@ -1,7 +1,8 @@
 """Expected failures. Each message gives the file, the cause and the next step."""
 
+import operator
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from errno import EACCES, EDQUOT, EMFILE, ENOENT, ENOSPC, EPERM, EROFS
 from importlib import import_module
 from typing import Any
@@ -58,6 +59,14 @@ def check_choice(option: str, value: object, choices: Collection[object]) -> Non
     """Refuse a value outside `choices`, listing them."""
     if value not in tuple(choices):
         raise UsageError(f"{option} cannot be {value!r}. Choose from: {', '.join(map(str, choices))}.")
+
+
+def whole_number(option: str, value: Any, least: int = 1) -> int:
+    """Refuse all but an integer from `least` up."""
+    with suppress(TypeError):
+        if operator.index(value) >= least:
+            return operator.index(value)
+    raise UsageError(f"{option} must be a whole number from {least} up, not {value!r}.")
 
 
 @contextmanager

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.errors import UsageError
+from shardkit.errors import UsageError, whole_number
 from shardkit.read.dataset import Dataset
 from shardkit.read.permutation import below, derive_key
 from shardkit.read.selection import Selection
-from shardkit.read.windows import Windows, whole_number
+from shardkit.read.windows import Windows
 from shardkit.storage.store import Int64s
 
 

@@ -99,8 +99,8 @@ class Dataset(ABC):
         blocks, presence = [], []
         for positions in self._runs():
             plan = self._plan(positions, fields)
-            blocks.append(_objects(values) if isinstance(values := plan.inline[name], list) else values)
-            presence.append(plan.present.get(name))
+            blocks.append(_objects(held) if isinstance(held := plan.inline[name], list) else held)
+            presence += plan.present.values()
         joined = np.concatenate(blocks)
         if field.optional and joined.dtype.kind in "biu":
             return np.ma.MaskedArray(joined, np.broadcast_to(~np.concatenate(presence), joined.T.shape).T.copy())

@@ -40,15 +40,24 @@ class FieldReads:
             self.shapes = self._full.copy()
             self.shapes[:, : len(window.size)] = window.size
             self._extents = np.clip(self._full - self._corners, 0, self.shapes)
+        self._shifts = None
+        if field.role == "points" and selection.window and len(selection.window.size) == 2:
+            self._shifts = selection.window.corners[:, ::-1]  # A patch's (x, y) pairs count from its corner.
         self._blocks = self._block_shapes()
         self._plan_pieces(records)
         cut_in_time = window is not None and field.is_video and len(window.size) == 1
         self._is_verbatim = field.encoding == "raw" and not field.tile and (window is None or cut_in_time)
+        self._is_verbatim &= self._shifts is None
 
     @property
     def stored_bytes(self) -> Int64s:
         """How many bytes each sample reads."""
         return np.diff(self._read_before[self.bounds])
+
+    @property
+    def staged_bytes(self) -> Int64s:
+        """How many of them wait in a buffer of their own to be decoded or cut."""
+        return self.stored_bytes * (not self._is_verbatim)
 
     def read_into(self, fetcher: Fetcher, first: int, stop: int, out: NDArray[Any], rows: Int64s) -> None:
         """Put the samples `first` to `stop` in these rows of a contiguous batch, padding with zeros."""
@@ -149,8 +158,7 @@ class FieldReads:
             wrong |= (
                 decoded != lengths if self.field.encoding == "raw" else decoded / _LARGEST_EXPANSION > lengths + 1e3
             )
-            wrong = wrong.any() or self._full[~self.present].any()
-        if np.any(wrong):
+        if wrong.any() or self._full[~self.present].any():
             raise self._index.damaged(f"it places {self.field.name!r} where it cannot be")
 
     def _pieces_of(self, first: int, stop: int) -> Pieces:
@@ -181,7 +189,7 @@ class FieldReads:
             inside = [
                 slice(max(at, 0), min(at + size, end)) for at, size, end in zip(origin, block, extent, strict=True)
             ]
-            target, stored = out[(*inside, ...)], data[start : start + length]
+            target, stored = out[tuple(inside)] if inside else out, data[start : start + length]
             if self.field.encoding == "raw":
                 whole = stored.view(out.dtype).reshape(block)
             elif target.size == math.prod(block) and target.flags.c_contiguous:
@@ -191,6 +199,8 @@ class FieldReads:
                 whole = np.empty(block, out.dtype)
                 self._decode(piece, stored, whole)
             target[...] = whole[tuple(slice(s.start - at, s.stop - at) for s, at in zip(inside, origin, strict=True))]
+        if self._shifts is not None and stop > first:
+            target -= np.resize(self._shifts[sample], target.shape).astype(target.dtype)
 
     def _decode(self, piece: int, stored: NDArray[np.uint8], out: NDArray[Any]) -> None:
         decode = codecs.DECODERS.get(self.field.encoding)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.errors import UsageError
+from shardkit.errors import UsageError, whole_number
 from shardkit.formats.index import column_name
 from shardkit.read.dataset import Dataset
 from shardkit.read.permutation import below, derive_key, uniform
 from shardkit.read.selection import Selection
-from shardkit.read.windows import Windows, whole_number
+from shardkit.read.windows import Windows
 from shardkit.storage.store import Int64s
 
 _WHETHER_CENTRED, _WHICH_CENTRE = -1, -2  # Streams of draws; each axis has its own from 0 up.
@@ -41,7 +41,7 @@ class Patches(Windows):
             raise UsageError("grid=True covers each sample, so it takes neither per_sample nor foreground.")
         self._foreground, self._grid = float(foreground), bool(grid)
         super().__init__(parent, cut, tuple(sides), per_sample, self._foreground, self._grid)
-        counts = (-(-self._sizes // sides)).prod(axis=1) if grid else self._sizes.all(axis=1) * per_sample
+        counts = (-(-self._sizes // sides)).prod(axis=1) if grid else np.where(self._sizes.all(axis=1), per_sample, 0)
         self._count(counts, {"patch_row": (), "patch_start": (axes,)})
 
     def _place(

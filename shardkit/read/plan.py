@@ -79,20 +79,8 @@ class Plan:
 
     def samples(self, fetcher: Fetcher, first: int, stop: int) -> Iterator[Sample]:
         streams = {name: self.values(fetcher, name, first, stop) for name in self.fields}
-        for place in range(first, stop):
-            sample = Sample({name: next(stream) for name, stream in streams.items()}, self.fields)
-            for name in self.reads:
-                self.move_points(name, place, sample[name])
-            yield sample
-
-    def move_points(self, name: str, place: int, points: NDArray[Any] | None) -> None:
-        """Make a patch's points, which are (x, y) pairs, count from its corner."""
-        if self.fields[name].role != "points" or points is None:
-            return
-        for selection in self._selections:
-            if selection.window and len(selection.window.size) == 2 and place in selection.places:
-                corner = selection.window.corners[np.searchsorted(selection.places, place)]
-                points -= np.resize(corner[::-1], points.shape).astype(points.dtype)
+        for _ in range(first, stop):
+            yield Sample({name: next(stream) for name, stream in streams.items()}, self.fields)
 
     def _gather(self, parts: Sequence[Any]) -> Any:
         """Each selection's values, put in the order of the request."""

@@ -28,7 +28,7 @@ class View(Dataset):
 
 class Subset(View):
     def __init__(self, parent: Dataset, positions: Int64s) -> None:
-        super().__init__(parent, hashlib.sha256(positions.astype("<i8")).hexdigest())
+        super().__init__(parent, hashlib.sha256(positions.astype("<i8").data).hexdigest())
         self._positions = positions
 
     def __len__(self) -> int:

@@ -1,6 +1,5 @@
 """What clips and patches share: a view in which each sample of the parent gives some windows."""
 
-import operator
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,15 +14,6 @@ from shardkit.read.dataset import Dataset
 from shardkit.read.selection import Selection, Window
 from shardkit.read.subset import View
 from shardkit.storage.store import Int64s
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    try:
-        if operator.index(value) >= least:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}.")
 
 
 class Windows(View):

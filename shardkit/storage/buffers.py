@@ -45,11 +45,12 @@ class BufferPool:
     """Lends memory, and takes it back when the last array or tensor over it is gone. It never blocks."""
 
     def __init__(self, allocator: Callable[[int], Any] = allocate) -> None:
-        self.max_idle = 0
-        """How many returned bytes are kept for reuse."""
+        self.limit = 0
+        """Idle memory is freed rather than let the pool grow past this many bytes."""
         self._allocator = allocator
         self._idle: list[Any] = []
-        # A finalizer can run inside any allocation, even one made under the lock, so it takes no lock.
+        self._lent = 0
+        # A finalizer can run inside any allocation, even one made under the lock, so it never waits for the lock.
         self._returned: deque[Any] = deque()
         self._lock = threading.Lock()
 
@@ -62,6 +63,9 @@ class BufferPool:
             self._collect()
             fitting = [at for at, memory in enumerate(self._idle) if size <= len(memory) <= 2 * wanted]
             memory = self._idle.pop(min(fitting, key=lambda at: len(self._idle[at]))) if fitting else None
+            self._lent += wanted if memory is None else len(memory)
+            if memory is None:
+                self._trim(self.limit - self._lent)
         if memory is None:
             memory = self._allocator(wanted)
         # Every view and tensor keeps this root alive; a finalizer on one of those would fire too early.
@@ -72,8 +76,12 @@ class BufferPool:
     def _collect(self) -> None:
         while self._returned:
             self._idle.append(self._returned.popleft())
+            self._lent -= len(self._idle[-1])
+        self._trim(self.limit)
+
+    def _trim(self, allowed: int) -> None:
         total = sum(map(len, self._idle))
-        while total > self.max_idle:
+        while self._idle and total > allowed:
             total -= len(self._idle.pop(0))
 
     def _receive(self, memory: Any) -> None:

@@ -1,0 +1,123 @@
+"""Building one batch straight from the shards, as tasks that any thread may run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+
+from shardkit.errors import UsageError
+from shardkit.formats.schema import Field
+from shardkit.read.fetch import Fetcher
+from shardkit.read.order import FILLER, Step
+from shardkit.read.outputs import Conversion, Output, batch_shape, is_padded
+from shardkit.read.plan import Plan
+from shardkit.read.prefetch import Task
+from shardkit.read.sample import Sample
+from shardkit.storage.buffers import BufferPool
+from shardkit.storage.store import Int64s
+
+_TASK_BYTES = 4 << 20  # Large enough to hide Python's cost per task, small enough to stay in the processor's cache.
+
+
+class Delivery(Protocol):
+    """What a framework makes of batches."""
+
+    pool: BufferPool
+
+    def conversion(self, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Conversion | None:
+        """How a batch of this type and shape is converted as it is filled, if at all."""
+
+    def finish(self, batch: Sample) -> Any:
+        """The batch as it is handed over. Runs in a reading thread."""
+
+
+class BatchJob(ABC):
+    size: int
+    """The bytes held from the first task until the batch is handed over."""
+    tasks: list[Task]
+
+    def __init__(self, step: Step, plan: Plan, fetcher: Fetcher, delivery: Delivery) -> None:
+        self.step, self._plan, self._fetcher, self._delivery = step, plan, fetcher, delivery
+        self._stored_bytes = plan.stored_bytes()
+
+    def finish(self) -> tuple[Step, int, Any]:
+        """The step, the bytes that it read, and its batch."""
+        self._fetcher.clock.enter("convert")
+        batch = self._assemble()
+        positions = self.step.positions
+        batch["__index__"] = np.full_like(positions, FILLER) if self.step.is_filler else positions.copy()
+        return self.step, int(self._stored_bytes.sum()), self._delivery.finish(batch)
+
+    @abstractmethod
+    def _assemble(self) -> Sample: ...
+
+    def _output(self, field: Field, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> Output:
+        shape = (self._plan.count, *row_shape)
+        return Output(shape, dtype, self._delivery.pool, self._delivery.conversion(field, dtype, shape))
+
+    def _split(self, run: Callable[[int, int], None], costs: Int64s, working: Int64s) -> Iterator[Task]:
+        """Tasks over runs of rows that cost about the same."""
+        before = np.cumsum(costs) - costs
+        bounds = [0, *(np.flatnonzero(np.diff(before // _TASK_BYTES)) + 1).tolist(), len(costs)]
+        for first, stop in pairwise(bounds):
+            yield Task(partial(run, first, stop), int(working[first:stop].sum()))
+
+
+class PlainJob(BatchJob):
+    """With no transform the index gives every shape, so samples are read or decoded into their rows."""
+
+    def __init__(self, step: Step, plan: Plan, fetcher: Fetcher, delivery: Delivery) -> None:
+        super().__init__(step, plan, fetcher, delivery)
+        self._outputs: dict[str, Output] = {}
+        self._lists: dict[str, list[Any]] = {}
+        self._lengths: dict[str, Int64s] = {}
+        self.size = 0
+        working = np.zeros(plan.count, np.int64)
+        for name, field_reads in plan.reads.items():
+            field = plan.fields[name]
+            if field.kind != "array":
+                self._lists[name] = [None] * plan.count
+                self.size += sum(int(reads.stored_bytes.sum()) for reads in field_reads)
+                continue
+            shapes = plan.shapes(name)
+            places = np.flatnonzero(plan.present[name]) if field.optional else np.arange(plan.count)
+            output = self._output(field, field.numpy_dtype, batch_shape(field, shapes[places], places, plan.name))
+            self._outputs[name] = output
+            self.size += output.size
+            working += output.staged_per_row
+            for reads in field_reads:
+                working[reads.places] += reads.staged_bytes
+            if field.shape[:1] == (None,) and is_padded(field):
+                self._lengths[f"{name}_length"] = shapes[:, 0].copy()
+        row_size = self.size // plan.count
+        self.tasks = list(self._split(self._read, np.maximum(self._stored_bytes, row_size // 2), working))
+
+    def _read(self, first: int, stop: int) -> None:
+        for name, output in self._outputs.items():
+            output.fill(self._fetcher, first, stop, partial(self._plan.read_into, self._fetcher, name, first))
+        for name, values in self._lists.items():
+            values[first:stop] = list(self._plan.values(self._fetcher, name, first, stop))
+
+    def _assemble(self) -> Sample:
+        plan = self._plan
+        values = {**plan.inline, **self._lists, **{name: output.array for name, output in self._outputs.items()}}
+        batch = Sample({name: values[name] for name in plan.fields}, plan.fields)
+        for name, present in plan.present.items():
+            if not isinstance(batch[name], list):
+                add_companion(batch, f"{name}_present", present)
+        for name, lengths in self._lengths.items():
+            add_companion(batch, name, lengths)
+        return batch
+
+
+def add_companion(batch: Sample, name: str, values: Any) -> None:
+    """Put a field's lengths or presence beside it, without hiding a field of the user's that says something else."""
+    if name in batch and not np.array_equal(batch[name], values):
+        raise UsageError(
+            f"The Loader adds {name!r} to this batch, but a field has that name and other values. "
+            "Leave it out with fields=, or rename it with --fields."
+        )
+    batch[name] = values

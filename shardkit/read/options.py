@@ -1,0 +1,49 @@
+"""Settings that change a Loader's speed, never its results."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardkit.errors import UsageError, check_choice, whole_number
+from shardkit.storage.machine import available_memory, usable_cores
+from shardkit.storage.sizes import parse_size
+
+_FEWEST_THREADS = 8  # An SSD needs about this many requests at once, however few the cores.
+_MOST_THREADS = 16  # Beyond this the threads mostly wait for the GIL.
+_CACHEABLE_SHARE = 0.8
+
+
+@dataclass(frozen=True, kw_only=True)
+class IOOptions:
+    """How a Loader reads. The defaults suit a local SSD."""
+
+    threads: int | None = None
+    """Threads that read, check, decode and transform. By default one per core, from 8 to 16."""
+    processes: int = 0
+    """Worker processes, for a transform that holds the GIL. They are spawned, never forked."""
+    memory: int | str = "1GB"
+    """The most that batches read ahead may take. Two batches are always allowed."""
+    page_cache: bool | Literal["auto"] = "auto"
+    """False reads by direct IO where that works. "auto" does so when the dataset would not fit in memory."""
+    checksums: bool = True
+    timeout: float | None = 300.0
+    """Seconds without any progress after which the Loader raises. None waits for ever."""
+
+    def __post_init__(self) -> None:
+        if self.threads is not None:
+            whole_number("threads", self.threads)
+        whole_number("processes", self.processes, least=0)
+        parse_size(self.memory, "memory")
+        check_choice("page_cache", self.page_cache, ("auto", True, False))
+        if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
+            raise UsageError(f"timeout must be a number of seconds above 0, or None, not {self.timeout!r}.")
+
+
+def thread_count(io: IOOptions) -> int:
+    return io.threads or min(max(usable_cores(), _FEWEST_THREADS), _MOST_THREADS)
+
+
+def wants_direct_io(io: IOOptions, dataset_bytes: int, reads_runs: bool) -> bool:
+    """A cache that cannot hold a shuffled dataset only costs copies. Long runs, though, are read ahead into it."""
+    if io.page_cache != "auto":
+        return not io.page_cache
+    return not reads_runs and dataset_bytes > _CACHEABLE_SHARE * available_memory()

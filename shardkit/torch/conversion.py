@@ -1,0 +1,168 @@
+"""From stored values to what a model takes: channels first, normalised, of the right type."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from shardkit.errors import UsageError
+from shardkit.formats.schema import Field, Normalization
+from shardkit.read.statistics import scaling_of
+
+DType = torch.dtype | Literal["stored"] | None
+Normalize = tuple[ArrayLike, ArrayLike] | Literal[False] | None
+
+_STEP_BYTES = 1 << 20  # Rows are converted this many bytes at a time, so that each pass finds them in the cache.
+
+
+def as_tensor(array: NDArray[Any]) -> torch.Tensor:
+    """A tensor over the same memory, where torch allows it."""
+    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    return torch.from_numpy(array)
+
+
+def channel_axis(field: Field) -> int | None:
+    """Where a batch of this field has its channels: (B, C, H, W), (B, T, C, H, W) or (B, C, D, H, W)."""
+    return None if field.role != "image" else 2 if field.is_video else 1
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """One field's way into a contiguous tensor of another type."""
+
+    dtype: torch.dtype
+    channel_axis: int | None = None
+    normalization: Normalization | None = None
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def view(self, memory: NDArray[np.uint8], shape: tuple[int, ...]) -> torch.Tensor:
+        if self.channel_axis is not None:
+            shape = (*shape[: self.channel_axis], shape[-1], *shape[self.channel_axis : -1])
+        if not len(memory):
+            return torch.empty(shape, dtype=self.dtype)
+        return torch.from_numpy(memory).view(self.dtype).view(shape)
+
+    def apply(self, source: NDArray[Any], target: torch.Tensor) -> None:
+        rows = as_tensor(source)
+        step = max(1, _STEP_BYTES // max(1, target[:1].nbytes))
+        for first in range(0, len(rows), step):
+            self.convert(rows[first : first + step], target[first : first + step])
+
+    def convert(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        """Fill `target` from stored rows on the same device."""
+        if self.channel_axis is not None:
+            source = source.movedim(-1, self.channel_axis)
+        constants = self.normalization
+        if constants is None:
+            target.copy_(source)
+            return
+        assert self.channel_axis is not None
+        # Half types cannot hold 16-bit pixels or the sums on the way, so only the result is rounded to them.
+        wide = torch.float64 if torch.float64 in (source.dtype, self.dtype) else torch.float32
+        values = target if self.dtype == wide else torch.empty_like(target, dtype=wide)
+        values.copy_(source)
+        if constants.clip:
+            values.clamp_(constants.low, constants.high)
+        offset, scale = _affine(constants, values.ndim - 1 - self.channel_axis, wide, values.device)
+        values.sub_(offset).mul_(scale)
+        if values is not target:
+            target.copy_(values)
+
+
+@lru_cache(maxsize=64)
+def _affine(
+    constants: Normalization, trailing_axes: int, dtype: torch.dtype, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    span = constants.high - constants.low
+    offset, scale = constants.low + span * np.array(constants.mean), 1 / (span * np.array(constants.std))
+    shape = (-1, *[1] * trailing_axes)
+    return torch.tensor(offset, dtype=dtype, device=device).view(shape), torch.tensor(
+        scale, dtype=dtype, device=device
+    ).view(shape)
+
+
+class Conversions:
+    """Decides each field's Conversion from a Loader's `normalize=` and `dtype=`."""
+
+    def __init__(self, fields: Mapping[str, Field], normalize: Normalize, dtype: DType) -> None:
+        if not (dtype is None or dtype == "stored" or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+            raise UsageError(
+                f'dtype cannot be {dtype!r}. Give a floating-point type such as torch.float16, or "stored".'
+            )
+        self._dtype, self._applies_deferred = dtype, normalize is not False
+        images = [field for field in fields.values() if field.role == "image"]
+        self._given = None if normalize is None or normalize is False else _checked_constants(normalize, images, dtype)
+        plain = [
+            f for f in fields.values() if f.kind == "array" and f.role is None and f.name != "label" and not images
+        ]
+        self._cast = {field.name for field in [f for f in plain if f.numpy_dtype.kind == "f"] or plain}
+
+    def of(self, field: Field, dtype: np.dtype[Any], shape: Sequence[int]) -> Conversion | None:
+        """The conversion of a batch of this type and shape, or None if it is handed over as it is."""
+        if self._dtype == "stored":
+            return None
+        if field.role == "image":
+            constants = self._pending(field, dtype, shape[-1])
+            if constants is None and not field.is_normalized and self._dtype is None:
+                return None
+            return Conversion(self._dtype or torch.float32, channel_axis(field), constants)
+        is_class_id = field.role == "mask" or (field.name == "label" and len(shape) == 1)
+        if is_class_id and dtype.kind in "biu" and dtype != np.int64:
+            return Conversion(torch.int64)
+        if field.name in self._cast and self._dtype is not None and dtype.kind != "c":
+            return Conversion(self._dtype)
+        return None
+
+    def _pending(self, field: Field, dtype: np.dtype[Any], channels: int) -> Normalization | None:
+        if self._given is not None:
+            constants = replace(scaling_of(field), mean=self._given[0], std=self._given[1])
+        elif field.normalization is not None and field.normalization.deferred and self._applies_deferred:
+            constants = field.normalization
+        else:
+            return None
+        if dtype != field.numpy_dtype and not dtype.kind == field.numpy_dtype.kind == "f":
+            raise UsageError(
+                f"The transform turned {field.name!r} from {field.dtype} into {dtype}, so the Loader cannot know its "
+                f"scale in order to normalise it. Return {field.dtype}, or normalise it there and pass normalize=False."
+            )
+        if not {len(constants.mean), len(constants.std)} <= {1, channels}:
+            raise UsageError(
+                f"{field.name!r} has {channels} channels, but its normalisation has {len(constants.mean)} means and "
+                f"{len(constants.std)} deviations. Pass normalize=(mean, std) with one value for each channel."
+            )
+        return constants
+
+
+def _checked_constants(
+    normalize: Any, images: Sequence[Field], dtype: DType
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    try:
+        mean, std = (tuple(np.asarray(values, np.float64).reshape(-1).tolist()) for values in normalize)
+        if not (np.isfinite(mean + std).all() and mean and min(std) > 0):
+            raise ValueError
+    except (TypeError, ValueError):
+        raise UsageError(f"normalize must be (mean, std), finite and with std above 0, not {normalize!r}.") from None
+    if dtype == "stored":
+        raise UsageError('dtype="stored" hands pixels over untouched, so it cannot go with normalize=. Drop one.')
+    if not images:
+        raise UsageError("normalize= needs an image field. To treat an array as one, convert it with --image FIELD.")
+    for field in images:
+        if field.is_normalized:
+            raise UsageError(
+                f"The pixels of {field.name!r} were normalised at conversion, and normalize= would do so twice. "
+                "Convert without --normalize, or with --dtype uint8 or --encode jpeg, which store the pixels."
+            )
+        if field.numpy_dtype.kind == "u" and max(mean) > 1:
+            raise UsageError(
+                f"normalize= has the mean {max(mean):g}, but {field.dtype} pixels are first scaled to 0..1. "
+                "Give mean and std on that scale, as ds.stats() does."
+            )
+    return mean, std
