@@ -12,7 +12,7 @@ from shardkit.storage.checksum import Buffer, crc32c
 
 FIELDS_NOTE = "__fields__"
 """The note, in each shard's first sample, that lists the fields: a shard found without its manifest keeps them."""
-_RESERVED = ("__key__", "__name__", "__notes__", FIELDS_NOTE)
+RESERVED_NAMES = ("__key__", "__name__", "__notes__", FIELDS_NOTE)
 
 
 class ShardStream:
@@ -62,7 +62,7 @@ class ShardWriter(ShardStream):
 
 def refuse_reserved_names(fields: Sequence[Field]) -> None:
     for field in fields:
-        if field.name in _RESERVED:
+        if field.name in RESERVED_NAMES:
             raise UsageError(f"The field name {field.name!r} is one that shards use. Rename it with --fields NEW=OLD.")
 
 

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from shardkit.errors import DamagedError, DataError, storage_errors
-from shardkit.formats.schema import Field
+from shardkit.formats.schema import Field, fields_from_json
 from shardkit.storage.checksum import crc32c
 from shardkit.storage.store import Store
 
@@ -93,13 +94,15 @@ def parse_manifest(data: bytes, path: str) -> Manifest:
         document = json.loads(data)
         if not isinstance(document, dict) or document.get("format") != "shardkit":
             raise ValueError("it does not name shardkit's format")
+        first_line, _, body = data.partition(b"\n")
+        is_whole = first_line + b"\n" == _FIRST_LINE % crc32c(body)
         if document["version"] > VERSION:
+            doubt = "" if is_whole else ", or restore the manifest if it is damaged"
             raise DataError(
                 f"{path}: the dataset has format version {document['version']}, and this shardkit reads up to "
-                f"version {VERSION}. Upgrade shardkit."
+                f"version {VERSION}. Upgrade shardkit{doubt}."
             )
-        first_line, _, body = data.partition(b"\n")
-        if first_line + b"\n" != _FIRST_LINE % crc32c(body):
+        if not is_whole:
             raise ValueError("it fails its checksum")
         return _from_document(document)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, SyntaxError) as error:
@@ -117,7 +120,7 @@ def splits_in(store: Store) -> list[str]:
 def _from_document(document: Mapping[str, Any]) -> Manifest:
     manifest = Manifest(
         container=document["container"],
-        fields=tuple(Field.from_json(entry) for entry in document["fields"]),
+        fields=fields_from_json(document["fields"]),
         shards=tuple(ShardInfo(**entry) for entry in document["shards"]),
         index=IndexInfo(**document["index"]),
         classes=None if document["classes"] is None else tuple(document["classes"]),
@@ -125,12 +128,30 @@ def _from_document(document: Mapping[str, Any]) -> Manifest:
         **{key: document[key] for key in ("recipe", "statistics", "skipped", "writes")},
     )
     counts = [manifest.index.size, *(number for shard in manifest.shards for number in (shard.size, shard.samples))]
+    counts += [manifest.size, manifest.index.checksum, *(shard.checksum for shard in manifest.shards)]
     if not all(type(count) is int and 0 <= count < 2**60 for count in counts):
         raise ValueError("it holds an impossible size")
+    if any(shard.samples > shard.size for shard in manifest.shards):
+        raise ValueError("a shard has more samples than bytes")
+    texts = [*(manifest.classes or ()), *(shard.name for shard in manifest.shards)]
+    if manifest.container not in ("tar", "tfrecord") or not all(isinstance(text, str) for text in texts):
+        raise ValueError("its container, a class or a shard has an impossible name")
+    if not all(_is_path(shard.name) for shard in manifest.shards):
+        raise ValueError("a shard's name is not a path")
+    lists = isinstance(manifest.skipped, list) and isinstance(manifest.writes, list)
+    parts = (manifest.recipe, manifest.statistics, *manifest.skipped, *manifest.writes)
+    if not lists or not all(isinstance(part, dict) for part in parts):
+        raise ValueError("its record of the conversion has the wrong form")
+    if not all(type(skip["row"]) is int and isinstance(skip["name"], str) for skip in manifest.skipped):
+        raise ValueError("its list of skipped samples has the wrong form")
     for name in [manifest.index.name, *(shard.name for shard in manifest.shards if not manifest.foreign)]:
         if not _PLAIN_NAME.fullmatch(name):
             raise ValueError(f"it names the file {name!r}, which is not in the dataset's directory")
     return manifest
+
+
+def _is_path(name: str) -> bool:
+    return bool(name) and b"\0" not in os.fsencode(name)
 
 
 def _why_no_dataset(store: Store) -> str:

@@ -1,9 +1,9 @@
 """What a dataset's fields are."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -93,9 +93,38 @@ class Field:
             per_channel = {"mean": tuple(constants["mean"]), "std": tuple(constants["std"])}
             values["normalization"] = Normalization(**{**constants, **per_channel})
         field = cls(**values)
-        if field.kind in ("array", "number") and (field.dtype is None or field.numpy_dtype.kind not in "biufc"):
-            raise ValueError(f"field {field.name!r} has the type {field.dtype!r}, which is not numeric")
+        if wrong := [aspect for aspect, fits in _checks(field) if not fits]:
+            raise ValueError(f"field {field.name!r} has an impossible {wrong[0]}")
         return field
+
+
+def fields_from_json(entries: Iterable[Mapping[str, Any]]) -> tuple[Field, ...]:
+    """A list of fields from a file. Raises ValueError, TypeError or KeyError if it is not one."""
+    fields = tuple(map(Field.from_json, entries))
+    if len({field.name for field in fields}) < len(fields):
+        raise ValueError("two fields have one name")
+    return fields
+
+
+def _checks(field: Field) -> Iterator[tuple[str, bool]]:
+    """Whether each aspect of a field from a file is one that readers can rely on."""
+    is_array, is_picture = field.kind == "array", field.role in ("image", "mask")
+    yield "name", isinstance(field.name, str)
+    yield "kind", field.kind in get_args(Kind) and type(field.inline) is type(field.optional) is bool
+    is_numeric = isinstance(field.dtype, str) and field.dtype.isalnum() and field.numpy_dtype.kind in "biufc"
+    yield "type", is_numeric or (field.kind not in ("array", "number") and field.dtype is None)
+    sizes = [size for size in field.shape if size is not None]
+    fits = all(type(size) is int and size >= 0 for size in sizes) and math.prod(size or 1 for size in sizes) < 2**48
+    yield "shape", fits and len(field.shape) <= (32 if is_array else 0) and (field.is_fixed or not field.inline)
+    yield "role", field.role is None or (is_array and field.role in get_args(Role))
+    known = ("hwc", "thwc", "dhwc") if field.role == "image" else ("hw", "thw", "dhw")
+    yield "order of axes", field.axes in known and len(field.axes) == len(field.shape) if is_picture else not field.axes
+    yield "encoding", isinstance(field.encoding, str) and field.color in (None, "rgb", "gray", "keep")
+    yield "tile", field.tile is None or (is_picture and type(field.tile) is int and 0 < field.tile < 2**31)
+    if (constants := field.normalization) is not None:
+        numbers = (constants.low, constants.high, *constants.mean, *constants.std)
+        fits = all(type(number) in (int, float) for number in numbers) and constants.low != constants.high
+        yield "normalisation", fits and is_array and bool(constants.mean and constants.std)
 
 
 def tiled_shape(field: Field, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """CRC32C, the one checksum of shards, index and manifest."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -11,6 +12,29 @@ Buffer = bytes | bytearray | memoryview
 
 crc32c = cast(Callable[..., int], crc32.iscsi)
 """`crc32c(data)`, or `crc32c(more, previous)` to continue. Releases the GIL on large buffers."""
+
+
+def join_checksums(first: int, second: int, second_size: int) -> int:
+    """The CRC32C of two runs of bytes end to end, from that of each."""
+    return _multiply(_shift_by(second_size), first) ^ second
+
+
+@lru_cache(maxsize=64)
+def _shift_by(size: int) -> int:
+    """x to the power of 8 * size. Polynomials are bit-reversed, as CRC32C keeps them."""
+    result, square = 1 << 31, 1 << 23
+    while size:
+        result = _multiply(result, square) if size & 1 else result
+        square, size = _multiply(square, square), size >> 1
+    return result
+
+
+def _multiply(left: int, right: int) -> int:
+    product = 0
+    for bit in range(31, -1, -1):
+        product ^= right if left >> bit & 1 else 0
+        right = right >> 1 ^ (0x82F63B78 if right & 1 else 0)
+    return product
 
 
 def bytes_of(array: NDArray[Any]) -> memoryview:
