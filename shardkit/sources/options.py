@@ -1,6 +1,5 @@
 """The options that say which samples and fields a source gives."""
 
-import hashlib
 import math
 import os
 from collections import Counter
@@ -53,16 +52,12 @@ class SourceOptions:
         return options
 
     def to_json(self) -> dict[str, Any]:
-        """The options as JSON values. The list of `only`, which can be very long, is given by its digest."""
-        values = {field.name: getattr(self, field.name) for field in dataclass_fields(self)}
-        if self.only:
-            digest = hashlib.sha256("\n".join(self.only).encode(errors="surrogatepass")).hexdigest()
-            values["only"] = {"count": len(self.only), "sha256": digest}
-        return {name: _as_lists(value) for name, value in values.items()}
+        """JSON values that `parse` turns back into these options."""
+        return {field.name: _as_lists(getattr(self, field.name)) for field in dataclass_fields(self)}
 
     def named_fields(self) -> set[str]:
         """The fields that options ask for, by their names in the source."""
-        sources = {new: old for new, old in self.fields or ()}  # noqa: C416
+        sources = dict(self.fields or ())
         others = (*(self.label or ()), *(self.one_hot or ()), self.split_by, self.group_by)
         return {*sources.values(), *(sources.get(name, name) for name in others if name)}
 
@@ -160,9 +155,10 @@ def _only(value: Any, option: str) -> tuple[str, ...]:
 
 
 def _pairs(value: Any, option: str) -> list[tuple[str, str]]:
-    """`a=x,b` or a mapping, as [("a", "x"), ("b", "b")]."""
-    if isinstance(value, Mapping):
-        pairs = [(str(name), str(item)) for name, item in value.items()]
+    """`a=x,b`, a mapping or a list of pairs, as [("a", "x"), ("b", "b")]."""
+    given = list(value.items()) if isinstance(value, Mapping) else value
+    if isinstance(given, list | tuple) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in given):
+        pairs = [(str(name), str(item)) for name, item in given]
     else:
         parts = (item.partition("=") for item in _items(value, option))
         pairs = [(name.strip(), (item if equals else name).strip()) for name, equals, item in parts]

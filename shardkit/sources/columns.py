@@ -1,0 +1,172 @@
+"""One value for each sample. Sources are put together from columns, so every option works on every kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.formats.schema import Field
+from shardkit.sources.files import Fingerprint
+
+Numbers = NDArray[np.int64]
+
+
+class BadValueError(Exception):
+    """A value is unusable. The sample's source reports it as a BadSampleError, with the sample's origin."""
+
+
+class Column(ABC):
+    """Picklable and thread-safe."""
+
+    is_costly = False
+    """Whether each value takes a file or a call of the user's code, so that a pass over all is best avoided."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def get(self, number: int) -> Any: ...
+
+    @abstractmethod
+    def take(self, numbers: Numbers) -> "Column":
+        """These values, as a column that pickles without the others."""
+
+    def values(self) -> Sequence[Any]:
+        return [self.get(number) for number in range(len(self))]
+
+    def present(self) -> NDArray[np.bool_] | None:
+        """Which samples have a value, where some are known to have none."""
+        return None
+
+    def declared(self) -> Field | None:
+        """The kind and type of all values, where they are known without loading any."""
+        return None
+
+    def check(self, fingerprint: Fingerprint) -> None:  # noqa: B027
+        """Make sure that each sample's own file is there, and add it to the fingerprint."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of open files and cached data."""
+
+
+def pick(items: Sequence[Any], numbers: Numbers) -> list[Any]:
+    return [items[number] for number in numbers.tolist()]
+
+
+def presence(items: Sequence[Any]) -> NDArray[np.bool_] | None:
+    present = np.fromiter((item is not None for item in items), bool, len(items))
+    return None if present.all() else present
+
+
+@dataclass(eq=False)
+class Values(Column):
+    """Values held in memory."""
+
+    items: Sequence[Any]
+    field: Field | None = None
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def get(self, number: int) -> Any:
+        item = self.items[number]
+        return item.copy() if isinstance(item, np.ndarray) else item
+
+    def take(self, numbers: Numbers) -> Column:
+        return replace(self, items=pick(self.items, numbers))
+
+    def values(self) -> Sequence[Any]:
+        return self.items
+
+    def present(self) -> NDArray[np.bool_] | None:
+        return presence(self.items)
+
+    def declared(self) -> Field | None:
+        return self.field
+
+
+@dataclass(eq=False)
+class Numbered(Column):
+    """Texts that end in a row number."""
+
+    prefix: str
+    rows: Numbers
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def get(self, number: int) -> str:
+        return f"{self.prefix}{self.rows[number]}"
+
+    def take(self, numbers: Numbers) -> Column:
+        return Numbered(self.prefix, self.rows[numbers])
+
+
+@dataclass(eq=False)
+class Mapped(Column):
+    """Another column's values, passed through a picklable function as they are loaded."""
+
+    column: Column
+    function: Callable[[Any], Any]
+
+    def __post_init__(self) -> None:
+        self.is_costly = self.column.is_costly
+
+    def __len__(self) -> int:
+        return len(self.column)
+
+    def get(self, number: int) -> Any:
+        return self.function(self.column.get(number))
+
+    def take(self, numbers: Numbers) -> Column:
+        return Mapped(self.column.take(numbers), self.function)
+
+    def values(self) -> Sequence[Any]:
+        return super().values() if self.is_costly else [self.function(value) for value in self.column.values()]
+
+    def close(self) -> None:
+        self.column.close()
+
+
+@dataclass(eq=False)
+class Stacked(Column):
+    """Value n is value `inner[n]` of column `which[n]`."""
+
+    columns: Sequence[Column]
+    which: Numbers
+    inner: Numbers
+
+    @classmethod
+    def of(cls, columns: Sequence[Column]) -> Column:
+        """The columns, one after the other."""
+        if len(columns) == 1:
+            return columns[0]
+        lengths = [len(column) for column in columns]
+        which = np.repeat(np.arange(len(columns)), lengths)
+        return cls(columns, which, np.arange(len(which)) - (np.cumsum(lengths) - lengths)[which])
+
+    def __len__(self) -> int:
+        return len(self.which)
+
+    def get(self, number: int) -> Any:
+        return self.columns[self.which[number]].get(int(self.inner[number]))
+
+    def take(self, numbers: Numbers) -> Column:
+        used, which, counts = np.unique(self.which[numbers], return_inverse=True, return_counts=True)
+        order, starts = np.argsort(which, kind="stable"), np.cumsum(counts) - counts
+        wanted = self.inner[numbers][order]
+        columns = [self.columns[i].take(wanted[at : at + n]) for i, at, n in zip(used, starts, counts, strict=True)]
+        inner = np.empty(len(numbers), np.int64)
+        inner[order] = np.arange(len(numbers)) - starts[which[order]]
+        return Stacked(columns, which, inner)
+
+    def values(self) -> Sequence[Any]:
+        parts = [column.values() for column in self.columns]
+        return [parts[which][inner] for which, inner in zip(self.which.tolist(), self.inner.tolist(), strict=True)]
+
+    def close(self) -> None:
+        for column in self.columns:
+            column.close()

@@ -1,0 +1,25 @@
+"""Which kind of data a file holds, going by its name."""
+
+from shardkit.sources.names import suffix
+from shardkit.sources.table_files import TABLE_SUFFIXES
+from shardkit.sources.video import VIDEO_SUFFIXES
+
+_IMAGE_SUFFIXES = (
+    ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .gif .bmp .dib .avif .heic .heif .tif .tiff .btf .jp2 .j2k "
+    ".ppm .pgm .pbm .pnm .tga"
+)
+ONE_SAMPLE_KINDS = ("video", "nifti", "npy", "npz", "image")
+"""Files that can each be one sample, in the order that settles a tie between them."""
+_KINDS = {
+    **dict.fromkeys(TABLE_SUFFIXES, "table"),
+    **dict.fromkeys(VIDEO_SUFFIXES, "video"),
+    **dict.fromkeys(_IMAGE_SUFFIXES.split(), "image"),
+    **dict.fromkeys((".h5", ".hdf5", ".hdf", ".he5", ".mat"), "hdf5"),
+    **dict.fromkeys((".nii", ".nii.gz"), "nifti"),
+    ".npy": "npy",
+    ".npz": "npz",
+}
+
+
+def kind_of(name: str) -> str | None:
+    return _KINDS.get(suffix(name))

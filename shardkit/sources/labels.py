@@ -1,0 +1,215 @@
+"""The field `label`: --label, --one-hot, --classes, and the ids of class names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import DataError, UsageError
+from shardkit.formats.schema import Field
+from shardkit.sources.columns import BadValueError, Column, Mapped, Numbers, Values, pick
+from shardkit.sources.names import some
+from shardkit.sources.options import SourceOptions
+from shardkit.sources.samples import Found, Part, Ref
+
+_CLASS_ID = Field("label", "number", "int64")
+_SAMPLES_TRIED = 16
+
+
+@dataclass(eq=False)
+class _Labels(Values):
+    """Labels, among which a BadValueError stands for one that cannot be used."""
+
+    def get(self, number: int) -> Any:
+        label = super().get(number)
+        if isinstance(label, BadValueError):
+            raise BadValueError(*label.args)
+        return label
+
+    def take(self, numbers: Numbers) -> Column:
+        return _Labels(pick(self.items, numbers), self.field)
+
+
+@dataclass(frozen=True)
+class _ClassIds:
+    """Turns a label of the source into its id."""
+
+    ids: Mapping[Any, int]
+
+    def __call__(self, label: Any) -> Any:
+        label = _scalar(label)
+        if label is None or isinstance(label, BadValueError):
+            return label
+        if not isinstance(label, str | int | float) or (label not in self.ids and label != -1):
+            raise DataError(f"The label {label!r} is not among the classes {some(self.ids)}. Correct it, or --classes.")
+        return self.ids.get(label, -1)
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
+
+
+def label_columns(found: Found, options: SourceOptions) -> list[str]:
+    """The fields that --label or --one-hot names, with ranges such as MEL..VASC spelled out."""
+    option, known = "--label" if options.label else "--one-hot", found.field_names()
+    renames, names = dict(options.fields or ()), []
+    for name in options.label or options.one_hot or ():
+        first, dots, last = name.partition("..")
+        if name in known or not dots:
+            names.append(name if name in known else renames.get(name, name))
+            continue
+        found.require((first, last), option)
+        if known.index(first) > known.index(last):
+            raise UsageError(f"{option}: {last} comes before {first} in {found.where}. Give {last}..{first}.")
+        names += known[known.index(first) : known.index(last) + 1]
+    found.require(names, option)
+    if len(set(names)) < len(names):
+        raise UsageError(f"{option} names a column twice: {some(names, 20)}. Give each once.")
+    return names
+
+
+def make_label(found: Found, part: Part, names: list[str], options: SourceOptions) -> Ref | None:
+    """The label that --label or --one-hot asks for, or None for a split that lacks those fields."""
+    if not all(name in part.fields for name in names):
+        return None
+    if options.label and len(names) == 1:
+        ref = part.fields[names[0]]
+        first = _first(ref.alone())
+        if isinstance(first, bool | np.bool_):
+            return Ref(Values([None if v is None else int(v) for v in ref.alone().values()], _CLASS_ID))
+        is_wrapped = isinstance(first, np.ndarray) and first.size == 1
+        return Ref(Mapped(ref.alone(), _unwrap)) if is_wrapped else ref
+    option = "--label" if options.label else "--one-hot"
+    table = np.column_stack([_numbers(found, name, part.fields[name], option) for name in names])
+    if options.label:
+        with np.errstate(over="ignore"):
+            is_exact = np.array_equal(table.astype(np.float32), table, equal_nan=True)
+        table = table.astype(np.float32) if is_exact else table
+        return Ref(Values(list(table), Field("label", "array", table.dtype.name, table.shape[1:])))
+    titles = names if table.shape[1] == len(names) else [str(number) for number in range(table.shape[1])]
+    if len(titles) < 2:
+        raise UsageError("--one-hot needs a column for each class, such as A,B,C or A..C. For one column, use --label.")
+    is_set = np.nan_to_num(table) != 0
+    labels: list[Any] = is_set.argmax(axis=1).tolist()
+    for row in np.flatnonzero((is_set.sum(axis=1) != 1) | ((table == 1).sum(axis=1) != 1)):
+        cells = some([f"{titles[column]}={table[row, column]:g}" for column in np.flatnonzero(is_set[row])]) or "none"
+        labels[row] = BadValueError(
+            f"exactly one of the --one-hot columns must be 1, but it has {cells} set. Correct the row, leave it out "
+            "with --on-error skip, or keep the columns as a vector with --label."
+        )
+    if titles is names:
+        found.label_names["label"] = names
+    return Ref(_Labels(labels, _CLASS_ID))
+
+
+def _unwrap(value: Any) -> Any:
+    return value.reshape(())[()] if isinstance(value, np.ndarray) and value.size == 1 else value
+
+
+def _numbers(found: Found, name: str, ref: Ref, option: str) -> Any:
+    refusal = UsageError(f"{option}: the field {name!r} of {found.where} does not hold numbers. Name ones that do.")
+    if isinstance(_first(ref.alone()), str):
+        raise refusal
+    try:
+        numbers = np.array([np.nan if value is None else value for value in ref.alone().values()], np.float64)
+    except (TypeError, ValueError):
+        raise refusal from None
+    return numbers.reshape(len(numbers), -1)
+
+
+def _first(column: Column) -> Any:
+    """The first value that is there and can be read."""
+    for number in range(min(len(column), _SAMPLES_TRIED) if column.is_costly else len(column)):
+        try:
+            if (value := column.get(number)) is not None:
+                return value
+        except (BadValueError, DataError):
+            continue
+    return None
+
+
+def is_class(label: Any) -> bool:
+    return isinstance(label, str | int | np.integer | np.bool_)
+
+
+def assign_ids(found: Found, options: SourceOptions, known: Sequence[str] | None, may_add: bool) -> list[str] | None:
+    """Turn the labels in `found` into ids, and return the class names."""
+    columns = {split: part.fields["label"].alone() for split, part in found.parts.items() if "label" in part.fields}
+    first = next((value for value in map(_first, columns.values()) if value is not None), None)
+    own = found.label_names.get("label")
+    if first is not None and (unlabelled := [split for split in found.parts if split not in columns]):
+        found.notices.append(f"{found.where}: the split {some(unlabelled)} has no labels.")
+    if not is_class(first) and not (options.classes and isinstance(first, float | np.floating)):
+        if options.classes and not (isinstance(first, np.ndarray) and first.shape == (len(options.classes),)):
+            raise UsageError(f"--classes: {found.where} gives no class labels. Name their field with --label.")
+        return list(options.classes or known or ()) or None
+
+    is_text = isinstance(first, str)
+    if not is_text and not own:
+        if not (own := options.classes or known):
+            return None
+    elif not is_text and options.classes and set(options.classes).isdisjoint(own or ()):
+        if len(options.classes) != len(own or ()):
+            raise UsageError(f"--classes gives {len(options.classes)} names for the classes {some(own or ())}.")
+        own = options.classes
+
+    is_lazy = bool(own or options.classes) and any(column.is_costly for column in columns.values())
+    if is_text and not is_lazy:
+        columns = {split: Values(column.values()) for split, column in columns.items()}
+        own = _text_classes(found, columns, own)
+    classes = _settle(found, own or (), options.classes, known, may_add)
+    ids = {name: number for number, name in enumerate(classes)}
+    if is_text:
+        _replace_labels(found, columns, ids)
+    else:
+        _replace_labels(found, columns, {number: ids[name] for number, name in enumerate(own or ()) if name in ids})
+    return classes
+
+
+def _text_classes(found: Found, columns: Mapping[str, Column], own: Sequence[str] | None) -> list[str]:
+    present: dict[str, set[str]] = {}
+    for split, column in columns.items():
+        if odd := [value for value in column.values() if value is not None and not isinstance(value, str)]:
+            raise DataError(f"{found.where}: some labels are text and others not ({odd[0]!r}). Make them all alike.")
+        present[split] = set(column.values()) - {None}
+    used = {name for names in present.values() for name in names}
+    for split, names in present.items():
+        if names and (missing := sorted(used - names)):
+            found.notices.append(f"{found.where}: the split {split} has no samples of the class {some(missing)}.")
+    return [*own, *sorted(used - set(own))] if own else sorted({*used, *found.empty_classes})
+
+
+def _settle(
+    found: Found, own: Sequence[str], given: Sequence[str] | None, known: Sequence[str] | None, may_add: bool
+) -> list[str]:
+    needed = [name for name in own if name not in found.empty_classes]
+    if given and (unlisted := [name for name in needed if name not in given]):
+        raise DataError(
+            f"{found.where}: it has the class {some(unlisted)}, which --classes does not list ({some(given)}). "
+            "List every class."
+        )
+    if not known:
+        return list(given or own)
+    new = [name for name in given or needed if name not in known]
+    if new and not may_add:
+        raise DataError(
+            f"{found.where}: it has the class {some(new)}, which the other dataset lacks (it has {some(known)}). "
+            "Rename it, or convert both with --classes listing them all."
+        )
+    return [*known, *new]
+
+
+def _replace_labels(found: Found, columns: Mapping[str, Column], ids: Mapping[Any, int]) -> None:
+    to_id = _ClassIds(ids)
+    for split, column in columns.items():
+        part = found.parts[split]
+        ref = part.fields["label"]
+        if column.is_costly:
+            fields = {**part.fields, "label": ref._replace(convert=to_id, field=None)}
+        else:
+            try:
+                fields = {**part.fields, "label": Ref(_Labels(list(map(to_id, column.values())), _CLASS_ID))}
+            except DataError as error:
+                raise DataError(f"{found.where}: {error}") from None
+        found.parts[split] = part.with_fields(fields)

@@ -1,0 +1,129 @@
+"""Dividing samples into splits: --split, --group-by and --split-by."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.errors import DataError, UsageError
+from shardkit.sources.columns import Numbers
+from shardkit.sources.labels import is_class
+from shardkit.sources.names import counted, natural_key, some
+from shardkit.sources.options import SourceOptions, is_folder_name
+from shardkit.sources.samples import Found, Part
+
+_MOST_SPLITS = 1000
+
+
+def split_keys(found: Found, options: SourceOptions) -> dict[str, dict[int, Any]]:
+    """For each split, the value of --split-by or --group-by at each source row. Read before --fields may drop it."""
+    name = options.split_by or options.group_by
+    if not name:
+        return {}
+    name = name if name in found.field_names() else dict(options.fields or ()).get(name, name)
+    option = "--split-by" if options.split_by else "--group-by"
+    found.require([name], option)
+    keys = {}
+    for split, part in found.parts.items():
+        if name in part.fields:
+            column = part.fields[name].alone()
+            _key(column.get(0), name, option)
+            values = (_key(value, name, option) for value in column.values())
+            keys[split] = dict(zip(part.rows.tolist(), values, strict=True))
+    return keys
+
+
+def _key(value: Any, name: str, option: str) -> Any:
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
+    if not isinstance(value, str | bytes | int | float | None):
+        raise UsageError(f"{option}: the field {name!r} does not hold one text or number for each sample.")
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else None if np.isnan(value) else value
+    return value
+
+
+def divide(found: Found, options: SourceOptions, keys: dict[str, dict[int, Any]]) -> None:
+    """Divide the source's only split, or its training split."""
+    option = "--split" if options.split else "--split-by"
+    target = next((name for name in found.parts if len(found.parts) == 1 or name.lower() == "train"), None)
+    if target is None or (options.split_by and len(found.parts) > 1):
+        raise UsageError(f"{option}: {found.where} already has the splits {some(found.parts)}. Convert one of them.")
+    part = found.parts.pop(target)
+    values = [keys[target][row] for row in part.rows.tolist()] if target in keys else None
+    if options.split:
+        names = [name for name, _ in options.split]
+        chosen = _draw(part, np.array([share for _, share in options.split]), values, options.seed)
+    else:
+        names, chosen = _by_value(part, values or [], options.split_by or "")
+    if taken := [name for name in names if name.lower() in map(str.lower, found.parts)]:
+        raise UsageError(f"{option}: {found.where} already has the split {some(taken)}. Choose another name.")
+    if empty := [name for number, name in enumerate(names) if not (chosen == number).any()]:
+        count = counted(len(part), "sample") if values is None else counted(len(set(values)), "group")
+        raise DataError(f"--split: {found.where} has only {count}, which leaves {some(empty)} empty. Raise its share.")
+    found.parts = {name: part.take(np.flatnonzero(chosen == n)) for n, name in enumerate(names)} | found.parts
+
+
+def _by_value(part: Part, values: list[Any], field: str) -> tuple[list[str], Numbers]:
+    if None in values:
+        raise DataError(
+            f"{part.samples.origin(values.index(None))}: {field} is empty, so it is in no split. Fill it in."
+        )
+    texts = [str(value) for value in values]
+    spellings: dict[str, str] = {}
+    for text in texts:  # Train and train would be one folder on many file systems.
+        spellings.setdefault(text.lower(), text)
+    names = sorted(spellings.values(), key=natural_key)
+    if len(names) > _MOST_SPLITS:
+        raise UsageError(
+            f"--split-by: {field} has {len(names):,} values. To keep them apart, use --split and --group-by."
+        )
+    if unusable := [name for name in names if not is_folder_name(name)]:
+        origin = part.samples.origin(texts.index(unusable[0]))
+        raise DataError(f"{origin}: {unusable[0]!r} cannot name a split's folder. Use a plain name such as train.")
+    numbers = {name.lower(): number for number, name in enumerate(names)}
+    return names, np.array([numbers[text.lower()] for text in texts], np.int64)
+
+
+def _codes(values: Sequence[Any]) -> Numbers:
+    codes: dict[Any, int] = {}
+    return np.array([codes.setdefault(value, len(codes)) for value in values], np.int64)
+
+
+def _draw(part: Part, shares: NDArray[np.float64], groups: list[Any] | None, seed: int) -> Numbers:
+    """Each sample's split, such that each class is divided in the same shares."""
+    shares = shares / shares.sum()
+    labels = part.fields["label"].alone().values() if "label" in part.fields else [None] * len(part)
+    classes = _codes([label if is_class(label) else None for label in labels])
+    generator = np.random.default_rng(seed)
+    if groups is not None:
+        codes = _codes([(number,) if group is None else group for number, group in enumerate(groups)])
+        return _draw_groups(classes, codes, shares, generator)
+    counts = np.floor(shares * len(part) + 1e-9).astype(np.int64)
+    counts[np.argsort(counts - shares * len(part), kind="stable")[: len(part) - counts.sum()]] += 1
+    # Spread each split evenly along the samples, which are sorted by class and shuffled within it.
+    places = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+    chosen = np.empty(len(part), np.int64)
+    order = np.lexsort((generator.random(len(part)), classes))
+    chosen[order] = np.repeat(np.arange(len(counts)), counts)[np.argsort(places, kind="stable")]
+    return chosen
+
+
+def _draw_groups(classes: Numbers, groups: Numbers, shares: NDArray[np.float64], generator: Any) -> Numbers:
+    """Give each group, the largest first, to the split that is furthest from its share of the group's classes."""
+    sizes = np.bincount(groups)
+    members = np.split(classes[np.argsort(groups, kind="stable")], np.cumsum(sizes)[:-1])
+    wanted = np.outer(np.bincount(classes), shares)
+    held = np.zeros_like(wanted)
+    chosen = np.empty(len(sizes), np.int64)
+    # Sizes are blurred so that the seed matters even where no two groups are of one size.
+    for group in np.argsort(-sizes * (1 + generator.random(len(sizes))), kind="stable"):
+        present, counts = np.unique(members[group], return_counts=True)
+        chosen[group] = (counts @ ((held[present] + counts[:, None] / 2) / wanted[present])).argmin()
+        held[present, chosen[group]] += counts
+    for split in range(len(shares)):
+        spare = np.flatnonzero(np.bincount(chosen)[chosen] > 1)
+        if split not in chosen and len(spare):
+            chosen[spare[sizes[spare].argmin()]] = split
+    return chosen[groups]

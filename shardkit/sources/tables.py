@@ -1,0 +1,254 @@
+"""Tables as a source: one sample for each row, with the files that its cells name."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import DataError, UsageError, storage_errors
+from shardkit.sources import files
+from shardkit.sources.cell_files import CellFiles, Finder, Unfound
+from shardkit.sources.cell_values import holds_images, image_column, typed_column
+from shardkit.sources.columns import Column, Numbered, Values
+from shardkit.sources.kinds import ONE_SAMPLE_KINDS, kind_of
+from shardkit.sources.names import base_name, counted, is_split_name, some, split_in_file_name, stem
+from shardkit.sources.options import SourceOptions
+from shardkit.sources.sample_files import VIDEO_OPTIONS, file_fields, renamed, sampling_of
+from shardkit.sources.samples import Found, Part, Ref, Samples
+from shardkit.sources.table_files import Table, read_table
+
+_CELLS_TRIED = 32
+_METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+
+
+@dataclass
+class _Sheet:
+    """The rows of one or more tables, one after the other."""
+
+    tables: list[tuple[str, Table]]
+
+    def __post_init__(self) -> None:
+        self.names = list(dict.fromkeys(name for _, table in self.tables for name in table.columns))
+        self.origins = [table.origin(row) for _, table in self.tables for row in range(len(table))]
+        self.folders = [folder for path, table in self.tables for folder in [files.parent(path)] * len(table)]
+
+    def texts(self, name: str) -> list[str | None]:
+        parts = (table.texts(name) if name in table.columns else [None] * len(table) for _, table in self.tables)
+        return [text for part in parts for text in part]
+
+    def cells(self, name: str) -> list[Any]:
+        cells = [cell for _, table in self.tables for cell in table.columns.get(name, [None] * len(table))]
+        types = set(map(type, cells)) - {type(None)}
+        # One table's ids may all look like numbers where another's do not.
+        return list(self.texts(name)) if str in types and len(types) > 1 and len(self.tables) > 1 else cells
+
+
+def list_tables(paths: list[str], options: SourceOptions) -> Found:
+    """Tables given by name, united into one split."""
+    found = _list({"": paths}, options)
+    if len({split_in_file_name(path) for path in paths} - {None}) > 1 and not (options.split or options.split_by):
+        found.notices.append(
+            f"{found.where}: these tables are united into one dataset. To keep them apart, convert each by itself, "
+            "the later ones with --like."
+        )
+    return found
+
+
+def list_table_folder(root: str, names: list[str], options: SourceOptions) -> Found:
+    """A folder that holds only tables. They are splits if each is named after one, or lies in a folder that is."""
+    splits = [_split_folder(name) or split_in_file_name(name) or "" for name in names]
+    paths = defaultdict(list)
+    for split, name in zip(splits, names, strict=True):
+        paths[split if all(splits) else ""].append(files.join(root, name))
+    return replace(_list(paths, options), where=root)
+
+
+def list_metadata_folder(tree: files.Tree, options: SourceOptions) -> Found | None:
+    """A Hugging Face folder, whose metadata files name each sample's file in the column file_name."""
+    names = [name for name in tree.names if name.endswith(_METADATA_NAMES) and base_name(name) in _METADATA_NAMES]
+    if not names or options.frames:
+        return None
+    tables = {name: _read(files.join(tree.root, name), options) for name in names}
+    if not all(any(column.endswith("file_name") for column in table.columns) for table in tables.values()):
+        return None
+    found = Found(tree.root, {}, [tree.root], files.Fingerprint())
+    has_splits = all(map(_split_folder, names))
+    listed: set[str] = set()
+    for split in dict.fromkeys(_split_folder(name) if has_splits else "" for name in names):
+        sheet = _Sheet([(files.join(tree.root, n), tables[n]) for n in names if not split or _split_folder(n) == split])
+        part = _part(sheet, found, options, is_metadata=True)
+        columns = [column for column in part.samples.columns() if isinstance(column, CellFiles)]
+        listed.update(name for column in columns for name in column.names)
+        found.parts[split] = part
+    kinds = {kind_of(name) for name in listed if name}
+    if listed and (rest := [n for n in tree.names if kind_of(n) in kinds and files.join(tree.root, n) not in listed]):
+        found.notices.append(
+            f"{tree.root}: left out {counted(len(rest), 'file')} not in its metadata: {some(rest, 3)}."
+        )
+    return found
+
+
+def _split_folder(name: str) -> str:
+    return next((folder for folder in name.split("/")[:-1] if is_split_name(folder)), "")
+
+
+def _read(path: str, options: SourceOptions) -> Table:
+    files.size(path)
+    with files.open_file(path) as file, storage_errors(path, "read"):
+        return read_table(file, path, max_fields=options.max_fields, max_json_depth=options.max_json_depth)
+
+
+def _list(splits: dict[str, list[str]], options: SourceOptions) -> Found:
+    paths = [path for group in splits.values() for path in group]
+    found = Found(some(paths, 3), {}, paths, files.Fingerprint(), by_row=True)
+    for split, group in splits.items():
+        found.parts[split] = _part(_Sheet([(path, _read(path, options)) for path in group]), found, options)
+    return found
+
+
+def _part(sheet: _Sheet, found: Found, options: SourceOptions, is_metadata: bool = False) -> Part:
+    assert found.fingerprint is not None
+    for path, _ in sheet.tables:
+        found.fingerprint.add_file(path)
+    if not sheet.origins:
+        raise DataError(f"{sheet.tables[0][0]}: the table has no rows. Check that it is the right file.")
+    if options.root and not files.is_folder(options.root):
+        raise UsageError(f"--root {options.root}: there is no such folder. Give the folder that the cells start from.")
+    finder = Finder(options.root and files.absolute(options.root))
+    cells = {name: sheet.cells(name) for name in sheet.names}
+    paths = _file_columns(sheet, cells, finder, options, found.notices)
+    if paths:
+        found.options_used.add("root")
+    cells |= paths
+    typed = sheet.texts(next(iter(paths))) if paths else None
+    rows = list(range(len(sheet.origins)))
+    if typed and len(sheet.tables) > 1:
+        rows = _unite(sheet, cells, next(iter(paths)), options)
+        cells = {name: [column[row] for row in rows] for name, column in cells.items()}
+    origins = Values([sheet.origins[row] for row in rows])
+    names: Column = Numbered("", np.arange(len(rows)))
+    if typed:
+        names = Values([typed[row] or str(number) for number, row in enumerate(rows)])
+
+    fields: dict[str, Ref] = {}
+    for name, column in cells.items():
+        if name in paths:
+            fields |= _file_fields(name, column, [*fields, *cells], found, options, is_metadata)
+        elif holds_images(column):
+            fields[name] = Ref(image_column(column, origins, options.max_sample_bytes))
+        else:
+            fields[name] = Ref(typed_column(column))
+    return Part.of(Samples(names, origins, fields))
+
+
+def _file_fields(
+    name: str, paths: list[Any], taken: list[str], found: Found, options: SourceOptions, is_metadata: bool
+) -> dict[str, Ref]:
+    real = [path for path in paths if path and not isinstance(path, Unfound)]
+    kinds = {(kind_of(path) or "").replace("npz", "npy"): path for path in real}
+    if len(kinds) > 1:
+        raise DataError(
+            f"{found.where}: the column {name} names files of different kinds: {some(kinds.values())}. "
+            "Give each kind a column of its own."
+        )
+    kind = next(iter(kinds), "image")
+    if kind == "video":
+        found.options_used |= VIDEO_OPTIONS
+    if is_metadata and name.endswith("file_name"):
+        short = name.removesuffix("file_name").rstrip("_") or {"nifti": "image", "npy": "array"}.get(kind, kind)
+        name = name if short in taken else short
+    column = CellFiles("", paths, options.max_sample_bytes, sampling_of(options))
+    own = file_fields(replace(column, names=real), kind)
+    return renamed({key: ref._replace(column=column) for key, ref in own.items()}, name, taken)
+
+
+def _file_columns(
+    sheet: _Sheet, cells: dict[str, list[Any]], finder: Finder, options: SourceOptions, notices: list[str]
+) -> dict[str, list[Any]]:
+    """The path of each cell's file, for each column that names files."""
+    reserved = {"label", *(options.label or ()), *(options.one_hot or ()), options.split_by, options.group_by}
+    candidates, unfound = [], {}
+    for name, column in cells.items():
+        first = next((cell for cell in column if cell is not None), None)
+        if isinstance(first, bool) or not isinstance(first, str | int | np.integer):
+            continue
+        texts = sheet.texts(name)
+        rows = [row for row, text in enumerate(texts) if text]
+        tried = {row: texts[row] or "" for row in rows[:: max(1, len(rows) // _CELLS_TRIED)]}
+        has_suffix = 2 * sum(kind_of(text.strip()) in ONE_SAMPLE_KINDS for text in tried.values()) > len(tried)
+        if not has_suffix and name in reserved:
+            continue
+        hits = {row: paths[0] for row, text in tried.items() if (paths := finder.find(text, sheet.folders[row]))}
+        if hits and (has_suffix or 2 * len(hits) >= len(tried)):
+            # Of two columns that lead to the same files, the one that looks most like file names is taken.
+            candidates.append(((not has_suffix, not isinstance(first, str), -len(set(hits.values()))), name, hits))
+        elif has_suffix and "://" not in str(first):
+            unfound[name] = finder.resolve(str(first), sheet.folders[rows[0]], sheet.origins[rows[0]])
+
+    chosen: dict[str, set[str]] = {}
+    for (lacks_suffix, is_number, _), name, hits in sorted(candidates, key=lambda candidate: candidate[0]):
+        folders = {files.parent(path) for path in hits.values()}
+        if not (chosen and lacks_suffix and (is_number or any(folders & others for others in chosen.values()))):
+            chosen[name] = folders
+    for name, message in unfound.items():
+        if options.fields and name not in options.named_fields():
+            continue
+        if not chosen and not any(map(holds_images, cells.values())):
+            raise DataError(f"{message} Give the folder of the files in the column {name} with --root.")
+        notices.append(f"{message} The column {name} is kept as text.")
+    if options.root and not chosen:
+        raise UsageError(f"--root {options.root}: no column of {sheet.tables[0][0]} names files in it. Check both.")
+    if not chosen and not unfound and (ids := [name for name in cells if _is_named_like_files(name, cells[name])]):
+        notices.append(f"{sheet.tables[0][0]}: found no files for the column {ids[0]}. If it names some, give --root.")
+    return {
+        name: [
+            finder.resolve(text, folder, origin) if text else None
+            for text, folder, origin in zip(sheet.texts(name), sheet.folders, sheet.origins, strict=True)
+        ]
+        for name in cells
+        if name in chosen
+    }
+
+
+def _is_named_like_files(name: str, cells: Sequence[Any]) -> bool:
+    return isinstance(cells[0], str) and any(word in name.lower() for word in ("image", "img", "file", "path", "video"))
+
+
+def _unite(sheet: _Sheet, cells: dict[str, list[Any]], key: str, options: SourceOptions) -> list[int]:
+    """The first row for each file, with its empty cells filled from later ones. Rows that disagree are an error."""
+    is_range = any(".." in name for name in (*(options.one_hot or ()), *(options.label or ())))
+    compared = [name for name in cells if not options.fields or name in options.named_fields()]
+    if is_range and options.fields:
+        compared += _in_ranges(list(cells), (*(options.one_hot or ()), *(options.label or ())))
+    texts, first_rows, start = sheet.texts(key), dict[Any, int](), 0
+    for _, table in sheet.tables:
+        seen: Counter[Any] = Counter()  # A table may have several rows for one file, such as one for each caption.
+        for row in range(start, start + len(table)):
+            path = cells[key][row]
+            file = row if path is None else stem(texts[row] or "") if isinstance(path, Unfound) else path
+            seen[file] += 1
+            first = first_rows.setdefault((file, seen[file]), row)
+            for name in compared if first != row else ():
+                ours, theirs = cells[name][first], cells[name][row]
+                if ours is None:
+                    cells[name][first] = theirs
+                elif theirs is not None and not _is_same(ours, theirs):
+                    raise DataError(
+                        f"{texts[row]} has {name} = {ours!r} in {sheet.origins[first]}, but {theirs!r} in "
+                        f"{sheet.origins[row]}. Correct one of them, or leave the column out with --fields."
+                    )
+        start += len(table)
+    return list(first_rows.values())
+
+
+def _in_ranges(names: list[str], items: Sequence[str]) -> list[str]:
+    ends = [item.split("..", 1) for item in items if ".." in item]
+    return [name for a, b in ends if a in names and b in names for name in names[names.index(a) : names.index(b) + 1]]
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+        return np.array_equal(first, second, equal_nan=True)
+    return bool(isinstance(first, Unfound) or first == second or (first != first and second != second))
