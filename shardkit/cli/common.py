@@ -1,0 +1,48 @@
+"""What the commands share: the layout of their help, and the two forms of their results."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperArgument, TyperCommand
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+class Command(TyperCommand):
+    """Plain help, with the options under the headings that `rich_help_panel` gives."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*(_name_of(each) for each in self.get_params(ctx) if isinstance(each, TyperArgument)), "[OPTIONS]"]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, TyperArgument):
+                sections.setdefault("Arguments", []).append((_name_of(parameter), parameter.help or ""))
+            elif record := parameter.get_help_record(ctx):
+                sections.setdefault(getattr(parameter, "rich_help_panel", None) or "Options", []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def _name_of(argument: TyperArgument) -> str:
+    return argument.metavar or (argument.name or "").upper()
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def print_rows(rows: Sequence[Sequence[str]], indent: int = 2) -> None:
+    """Rows of equal length, in aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(" " * indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as `1 shard` or `1,200 samples`."""
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"

@@ -1,0 +1,142 @@
+"""`shardkit.convert`: deciding, from what OUT holds, whether to write, resume, append, repair or do nothing."""
+
+import os
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from shardkit.errors import DataError, StorageError, UsageError
+from shardkit.storage.store import open_store
+from shardkit.write.appending import plan_append
+from shardkit.write.changes import changes_since, changes_since_plan, refusal_of_finished, refusal_of_unfinished
+from shardkit.write.job import Job
+from shardkit.write.local_output import locked
+from shardkit.write.options import Options, given_options
+from shardkit.write.output import Output
+from shardkit.write.plan import Plan, generation_of
+from shardkit.write.planning import plan_conversion
+from shardkit.write.repairing import repair_tasks
+from shardkit.write.request import Request
+from shardkit.write.result import DatasetResult, Result, Status
+
+
+def convert(source: Any, out: str | os.PathLike[str], **options: Any) -> Result:
+    """Convert `source` into a dataset at `out`, or into one per split under it.
+
+    `source` is a path, a list of paths, a `{name: path}` dict, or any sequence or map-style dataset. The options are
+    the flags of `shardkit convert` with underscores (`resize=256, on_error="skip"`), and two more:
+    `transform`, a function applied to each sample's dict before the image options, and `resume=True`, which
+    vouches that a Python source or transform is what it was in the interrupted run.
+    """
+    if not isinstance(out, str | os.PathLike) or not os.fspath(out):
+        raise UsageError(f"OUT cannot be {out!r}. Give the path of a new or empty folder.")
+    given = given_options(options)
+    parsed = Options.parse(given)
+    store, job = open_store(out), parsed.job
+    output = Output.survey(store, job.overwrite)
+    request = Request.build(source, output, given, parsed)
+    lock = nullcontext() if job.dry_run else locked(store, bool(output.datasets), request.notices)
+    with lock, closing(request.pool):
+        if Output.survey(store, job.overwrite) != output:
+            raise StorageError(f"{store.locate()}: another conversion has just written here. Run the command again.")
+        if not job.dry_run:
+            output.delete_partial_files()
+        return _resume(request, output.plan) if output.plan else _start(request)
+
+
+def _resume(request: Request, plan: Plan) -> Result:
+    output, job = request.output, request.options.job
+    if not (changes := changes_since_plan(plan, request)):
+        return _carry_out(request, plan)
+    if not (output.is_committed(plan) or job.overwrite or request.appending):
+        raise refusal_of_unfinished(request, changes)
+    if not job.dry_run:
+        output.close_plan()
+    return _start(request)
+
+
+def _start(request: Request) -> Result:
+    output = request.output
+    output.refuse_other_data(request.listing.splits)
+    if request.options.job.overwrite or not output.datasets:
+        return _carry_out(request, plan_conversion(request))
+    if not request.appending:
+        _refuse_changes(request)
+    repaired = _repair(request)
+    plan = plan_append(request) if request.appending else _plan_lost_splits(request)
+    if plan is not None:
+        return _carry_out(request, plan)
+    if not repaired:
+        state = "the source has no new sample" if request.appending else "the dataset is already complete"
+        request.notices.add(f"{output.store.locate()}: {state}, so there is nothing to do.")
+    status: Status = "unchanged" if repaired is None else "planned" if request.options.job.dry_run else "repaired"
+    return _result(request, status, sum(repaired or ()))
+
+
+def _refuse_changes(request: Request) -> None:
+    writes = [write for manifest in request.output.datasets.values() for write in manifest.writes]
+    changes = [changes_since(write, request) for write in writes] or [["it has no record of how it was made"]]
+    if all(changes):
+        raise refusal_of_finished(request, changes[-1])
+
+
+def _repair(request: Request) -> list[int] | None:
+    """The number of samples in each shard that had been lost."""
+    if not (tasks := repair_tasks(request)):
+        return None
+    for task in tasks:
+        request.notices.add(f"{task.store.locate(task.name)}: the shard is missing or cut, and needs writing again.")
+    counts = [len(task.rows) for task in tasks]
+    if not request.options.job.dry_run:
+        try:
+            with request.progress("Repairing", sum(counts)):
+                request.pool.run(tasks, len(tasks))
+        finally:
+            request.output.delete_partial_files()
+    return counts
+
+
+def _plan_lost_splits(request: Request) -> Plan | None:
+    """For splits whose whole folder was deleted."""
+    output = request.output
+    if not (lost := [split for split in request.listing.splits if split not in output.datasets]):
+        return None
+    if any(len(manifest.writes) > 1 for manifest in output.datasets.values()):
+        raise DataError(f"{output.folder(lost[0]).locate()}: the split is missing. Add --append to write it again.")
+    plan = plan_conversion(request)
+    generation = max(map(generation_of, output.datasets.values()))
+    datasets = [dataset for dataset in plan.datasets if dataset.split in lost]
+    return replace(plan, generation=generation, datasets=datasets, replaced={})
+
+
+def _carry_out(request: Request, plan: Plan) -> Result:
+    job = Job(request, plan)
+    job.check_space()
+    if request.options.job.dry_run:
+        datasets = [DatasetResult.planned(request.output, dataset, plan.classes) for dataset in plan.datasets]
+        return _with_notices(request, Result("planned", datasets, job.samples_left, request.notices.texts))
+    job.run()
+    return _result(request, "appended" if plan.append else "written", job.samples_left)
+
+
+def _result(request: Request, status: Status, written: int) -> Result:
+    output = request.output
+    splits = [split for split in dict.fromkeys([*request.listing.splits, *output.datasets]) if split in output.datasets]
+    datasets = [DatasetResult.finished(output, split, output.datasets[split]) for split in splits]
+    return _with_notices(request, Result(status, datasets, written, request.notices.texts))
+
+
+def _with_notices(request: Request, result: Result) -> Result:
+    for dataset in result.datasets:
+        for field in dataset.fields:
+            if field.role == "image" and None in field.shape[field.is_video : field.spatial_axes]:
+                request.notices.add(
+                    f"The images of {field.name!r} differ in size and are stored as they are. To batch them, give the "
+                    "Loader a transform that crops or resizes, or convert with --resize HxW, --crop or --pad."
+                )
+        if skipped := dataset.skipped:
+            request.notices.add(
+                f"{dataset.path}: {len(skipped):,} skipped, of {dataset.samples + len(skipped):,} samples. "
+                f"`shardkit info` lists them. The first is {skipped[0]['name']}: {skipped[0]['reason']}"
+            )
+    return result

@@ -1,0 +1,148 @@
+"""What OUT holds, and which of it is shardkit's to delete."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from shardkit.errors import DamagedError, DataError, UsageError, storage_errors
+from shardkit.formats.manifest import MANIFEST, WORK_FOLDER, Manifest, read_manifest, splits_in
+from shardkit.storage.local import TEMPORARY_NAME
+from shardkit.storage.store import Store
+from shardkit.write.local_output import LOCK, remove_if_empty
+from shardkit.write.plan import OWN_NAME, PLAN, Plan, generation_of, load_plan
+
+_SYSTEM_FILES = {WORK_FOLDER, "lost+found", ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", ".gitignore"}
+
+
+@dataclass
+class Output:
+    store: Store = field(compare=False)
+    datasets: dict[str, Manifest]
+    """The finished datasets, by split."""
+    plan: Plan | None
+    """Of an unfinished conversion."""
+    wrecks: list[str]
+    """Folders whose manifest or plan is damaged. Their files are known only by the form of their names."""
+
+    @classmethod
+    def survey(cls, store: Store, overwrite: bool) -> "Output":
+        """Look at OUT without changing it, and refuse one that holds only other data."""
+        if store.size("") is not None:
+            raise UsageError(f"{store.locate()}: OUT is a file. Give a new or empty folder as the last argument.")
+        output = cls(store, {}, None, [])
+        for split in ("", *splits_in(store)):
+            output._add_dataset(split, overwrite)
+        try:
+            output.plan = load_plan(store)
+        except DamagedError:
+            if not overwrite:
+                raise
+            folders = [name for name, size in store.entries().items() if size is None]
+            started = [name for name in ("", *folders) if WORK_FOLDER in output.folder(name).entries()]
+            output.wrecks += [name for name in started if name not in (*output.datasets, *output.wrecks)]
+        if not (output.datasets or output.plan or output.wrecks):
+            _refuse_other_data(store, store.entries())
+        return output
+
+    def folder(self, split: str) -> Store:
+        return self.store.child(split) if split else self.store
+
+    def is_committed(self, plan: Plan) -> bool:
+        return all(plan.is_committed_in(self.datasets.get(dataset.split)) for dataset in plan.datasets)
+
+    def refuse_other_data(self, splits: Iterable[str]) -> None:
+        """Of the folders about to be written, each must be ours or empty."""
+        ours = {*self.datasets, *self.wrecks, *(dataset.split for dataset in (self.plan.datasets if self.plan else ()))}
+        for split in set(splits) - ours:
+            names = self.folder(split).entries()
+            _refuse_other_data(self.folder(split), names if split else names.keys() & {MANIFEST})
+
+    def own_files(self) -> dict[str, list[str]]:
+        """By folder, the shards and index of each dataset here."""
+        files = {split: sorted(filter(OWN_NAME.fullmatch, self.folder(split).entries())) for split in self.wrecks}
+        for split, manifest in self.datasets.items():
+            files[split] = [*(shard.name for shard in manifest.shards), manifest.index.name]
+        return files
+
+    def with_free_names(self, plan: Plan) -> Plan:
+        """The plan under the first generation after those here whose files would replace none."""
+        plan = replace(plan, generation=1 + max(map(generation_of, self.datasets.values()), default=0))
+        taken = {dataset.split: self.folder(dataset.split).entries().keys() for dataset in plan.datasets}
+        while any(not taken[dataset.split].isdisjoint(plan.file_names(dataset)) for dataset in plan.datasets):
+            plan = replace(plan, generation=plan.generation + 1)
+        return plan
+
+    def close_plan(self) -> None:
+        """Delete what the plan has replaced or, where it was not committed, what it has written. Safe to repeat."""
+        plan = self.plan
+        if plan is None:
+            return
+        self.delete_partial_files()
+        for dataset in plan.datasets:
+            committed = plan.is_committed_in(self.datasets.get(dataset.split))
+            self._clear(dataset.split, plan.replaced.get(dataset.split, []) if committed else plan.file_names(dataset))
+        if self.is_committed(plan):
+            for split in plan.replaced.keys() - {dataset.split for dataset in plan.datasets}:
+                self.datasets.pop(split, None)
+                self._clear(split, [MANIFEST, *plan.replaced[split]])
+        self._clear("", [])
+        self.store.child(WORK_FOLDER).delete(PLAN)
+        self.plan = None
+
+    def delete_partial_files(self) -> None:
+        """Those of writers that were killed."""
+        for split in {"", *self.datasets, *(dataset.split for dataset in (self.plan.datasets if self.plan else ()))}:
+            for store in (self.folder(split), self.folder(split).child(WORK_FOLDER)):
+                for name in filter(_is_partial, store.entries()):
+                    store.delete(name)
+            if split:
+                remove_if_empty(self.folder(split).child(WORK_FOLDER))
+
+    def _clear(self, split: str, names: Iterable[str]) -> None:
+        folder = self.folder(split)
+        work = folder.child(WORK_FOLDER)
+        for name in names:
+            folder.delete(name)
+        for name, size in work.entries().items():
+            if size is not None and name not in (LOCK, PLAN):
+                work.delete(name)
+        if split:
+            remove_if_empty(work)
+            remove_if_empty(folder)
+
+    def _add_dataset(self, split: str, overwrite: bool) -> None:
+        folder = self.folder(split)
+        if folder.size(MANIFEST) is None:
+            return
+        try:
+            manifest = read_manifest(folder)
+        except DamagedError as error:
+            if not _was_ours(folder):
+                return
+            if not overwrite:
+                raise DamagedError(f"{error} To convert again, add --overwrite.") from error
+            self.wrecks.append(split)
+            return
+        # A dataset that was converted into a sub-folder by a command of its own is not a split of this one.
+        if not manifest.foreign and (not split or (manifest.writes and manifest.writes[0]["split"] == split)):
+            self.datasets[split] = manifest
+
+
+def _was_ours(folder: Store) -> bool:
+    """Other tools write a manifest.json too."""
+    with storage_errors(folder.locate(MANIFEST), "read"), folder.open(MANIFEST) as file:
+        named = b'"format": "shardkit"' in file.read(200)
+    return named or any(name.startswith("index") and OWN_NAME.fullmatch(name) for name in folder.entries())
+
+
+def _is_partial(name: str) -> bool:
+    match = TEMPORARY_NAME.fullmatch(name)
+    return match is not None and (match["final"] in (MANIFEST, PLAN) or OWN_NAME.match(match["final"]) is not None)
+
+
+def _refuse_other_data(folder: Store, names: Iterable[str]) -> None:
+    if others := sorted(name for name in names if name not in _SYSTEM_FILES and not _is_partial(name)):
+        shown = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if len(others) > 3 else "")
+        raise DataError(
+            f"{folder.locate()}: the folder holds other data ({shown}), which shardkit never overwrites. "
+            "Choose a new or empty folder as OUT."
+        )

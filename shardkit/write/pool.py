@@ -1,0 +1,199 @@
+"""Running tasks on the cores that were given: in the caller, in worker processes, or on another joblib backend."""
+
+import multiprocessing
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import joblib
+from joblib.externals.loky import BrokenProcessPool
+from joblib.parallel import LokyBackend, MultiprocessingBackend, SequentialBackend, get_active_backend
+from threadpoolctl import threadpool_limits
+
+from shardkit.errors import BadSampleError, ShardkitError, UsageError
+from shardkit.storage.machine import usable_cores
+from shardkit.write.feed import CRASHED, Task, VideoMetError
+from shardkit.write.gauge import Gauge
+from shardkit.write.notices import Notices
+from shardkit.write.worker import Worker, cause_of_death, pack, run_packed
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Running:
+    number: int
+    task: Task[Any]
+    gauge: Gauge = field(default_factory=Gauge)
+    deaths: int = 0
+
+
+class Pool:
+    """Keeps at most `cores` busy. Once it is closed, none of its processes is left."""
+
+    def __init__(self, workers: int | None, backend: str | None, users_code: bool, notices: Notices) -> None:
+        """`users_code` says that tasks call a Python source or a transform."""
+        self._backend, configured = _find_backend(backend)
+        self._is_local = isinstance(self._backend, LokyBackend | MultiprocessingBackend | SequentialBackend)
+        self._in_threads = getattr(self._backend, "uses_threads", False)
+        self.cores = self._count_cores(workers or configured or -1)
+        self._may_spawn = self._is_local and not self._in_threads and not multiprocessing.current_process().daemon
+        # A dataset that has opened its files here can no longer be pickled, so the caller's copy is never used.
+        self._avoids_caller = users_code and self.cores > 1
+        self._notices = notices
+        self._workers: dict[Gauge, Worker] = {}
+        self._running: dict[int, _Running] = {}
+        self._results: dict[int, Any] = {}
+        self._finished_samples = 0
+
+    def run(self, tasks: Iterable[Task[T]], count: int) -> list[T]:
+        """The results of `count` tasks, in order. The first failure ends them all."""
+        self._running, self._results = {}, {}
+        queue = (_Running(number, task) for number, task in enumerate(tasks))
+        try:
+            with threadpool_limits(1):
+                if not self._is_local:
+                    self._run_on_backend(queue, count)
+                    return [self._results[number] for number in range(count)]
+                alone = min(count, self.cores) == 1 and not self._avoids_caller
+                first = self._run_in_caller(queue) if alone or not self._may_spawn else next(queue, None)
+                self._run_in_workers(first, queue)
+        except BaseException:
+            self.close()
+            raise
+        return [self._results[number] for number in range(count)]
+
+    def start_counting(self) -> Callable[[], int]:
+        """A function that tells any thread how many samples have been handled since now."""
+        self._finished_samples = 0
+        return lambda: self._finished_samples + sum(running.gauge.done for running in list(self._running.values()))
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].stop()
+
+    def _count_cores(self, workers: int) -> int:
+        if isinstance(self._backend, SequentialBackend):
+            return 1
+        if not (self._is_local or self._in_threads):
+            return self._backend.effective_n_jobs(workers)
+        return workers if workers > 0 else max(usable_cores() + 1 + workers, 1)
+
+    def _finish(self, running: _Running, result: Any) -> None:
+        del self._running[running.number]
+        self._results[running.number] = result
+        self._finished_samples += len(running.task.feed.source)
+
+    def _share_cores(self, among: list[_Running]) -> None:
+        """A task that has died runs on one thread, so that another death points at one sample."""
+        for rank, running in enumerate(among):
+            share = self.cores // len(among) + (rank < self.cores % len(among))
+            running.gauge.threads = 1 if running.deaths else share
+
+    def _run_in_caller(self, queue: Iterator[_Running]) -> _Running | None:
+        """Stops at, and returns, a task that needs a process of its own."""
+        for running in queue:
+            running.gauge.shuns_video = self._may_spawn
+            self._running[running.number] = running
+            self._share_cores([running])
+            try:
+                self._finish(running, running.task.run(running.gauge))
+            except VideoMetError:
+                self._avoids_caller = True
+                return running
+        return None
+
+    def _run_in_workers(self, upcoming: _Running | None, queue: Iterator[_Running]) -> None:
+        futures: dict[Future[Any], _Running] = {}
+        while upcoming or futures:
+            while upcoming and len(futures) < self.cores:
+                futures[self._submit(upcoming, futures.values())] = upcoming
+                upcoming = next(queue, None)
+            self._share_cores(list(futures.values()))
+            # With a timeout, because a signal that another thread receives does not end the wait.
+            for future in wait(futures, 0.2, FIRST_COMPLETED).done:
+                running = futures.pop(future)
+                try:
+                    self._finish(running, future.result())
+                except BrokenProcessPool as error:
+                    self._workers.pop(running.gauge).stop()
+                    self._judge_death(running, error)
+                    futures[self._submit(running, futures.values())] = running
+
+    def _submit(self, running: _Running, busy: Iterable[_Running]) -> Future[Any]:
+        taken = {other.gauge for other in busy}
+        worker = next((worker for gauge, worker in self._workers.items() if gauge not in taken), None)
+        if worker is None:
+            settings = self._backend.backend_kwargs
+            worker = Worker(settings.get("initializer"), settings.get("initargs", ()))
+            self._workers[worker.gauge] = worker
+        future = worker.submit(running.task)
+        running.gauge = worker.gauge
+        self._running[running.number] = running
+        return future
+
+    def _judge_death(self, running: _Running, error: BaseException) -> None:
+        """Return if the task is to be tried again."""
+        (cause, crashed), feed, number = cause_of_death(error), running.task.feed, running.gauge.current
+        running.deaths += 1
+        if running.deaths == 1:
+            self._notices.add(f"A worker process died ({cause}). Its samples are being tried again.")
+        elif number < 0:
+            raise ShardkitError(
+                f"A worker process died twice ({cause}), with no sample in hand. If memory ran out, use fewer "
+                "--workers. Finished shards are kept."
+            ) from None
+        elif not crashed:
+            raise ShardkitError(
+                f"{feed.source.origin(number)}: a worker process was killed a second time ({cause}), at this sample. "
+                "If memory ran out, use fewer --workers or leave the sample out. Finished shards are kept."
+            ) from None
+        elif feed.skip and number not in feed.crashers:
+            feed.crashers.add(number)
+        else:
+            raise BadSampleError(
+                f"{feed.source.origin(number)}: {CRASHED} ({cause}). Replace it, or add --on-error skip."
+            ) from None
+
+    def _run_on_backend(self, queue: Iterator[_Running], count: int) -> None:
+        def calls() -> Iterator[Any]:
+            for running in queue:
+                self._running[running.number] = running
+                if self._in_threads:
+                    running.gauge.threads = max(self.cores // count, 1)
+                task = running.task if self._in_threads else pack(running.task)
+                yield joblib.delayed(_run_numbered)(running.number, task, running.gauge)
+
+        streams = getattr(self._backend, "supports_return_generator", False)
+        settings = {"batch_size": 1, "return_as": "generator_unordered" if streams else "list"}
+        try:
+            for number, result in joblib.Parallel(self.cores, self._backend, **settings)(calls()):
+                self._finish(self._running[number], result)
+                if self._in_threads and count - len(self._results) < self.cores:
+                    self._share_cores(list(self._running.values()))
+        finally:
+            for running in list(self._running.values()):
+                running.gauge.stop()  # joblib cannot end a thread, which would go on writing after a failure.
+
+
+def _run_numbered(number: int, task: Task[Any] | bytes, gauge: Gauge) -> tuple[int, Any]:
+    if isinstance(task, bytes):
+        return number, run_packed(task, gauge)
+    with gauge.in_use():
+        return number, task.run(gauge)
+
+
+def _find_backend(name: str | None) -> tuple[Any, int | None]:
+    """The backend that is named or else enclosing, and the `n_jobs` of an enclosing `joblib.parallel_config`."""
+    backend, jobs = get_active_backend()
+    if name is None:
+        return backend, jobs
+    known = sorted({*joblib.parallel.BACKENDS, *joblib.parallel.EXTERNAL_BACKENDS})
+    if name not in known:
+        raise UsageError(f"--backend cannot be {name!r}. Choose from: {', '.join(known)}.")
+    try:
+        with joblib.parallel_config(name):
+            return get_active_backend()[0], jobs
+    except (ImportError, ValueError) as error:
+        raise UsageError(f"--backend {name} cannot be used: {error}") from error
