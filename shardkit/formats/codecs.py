@@ -1,6 +1,5 @@
 """Between values and their stored bytes."""
 
-import io
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +8,10 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
+from shardkit.formats.foreign_codecs import ARRAY_DECODERS, LIST_DECODERS
 from shardkit.formats.schema import Field, tiled_shape
+from shardkit.pixels.decode import open_picture
+from shardkit.pixels.normalize import cast
 from shardkit.storage.checksum import Buffer, bytes_of
 
 
@@ -27,6 +29,8 @@ def encode_value(field: Field, value: Any) -> bytes:
 
 def decode_value(field: Field, data: Buffer) -> Any:
     """The inverse of `encode_value`."""
+    if field.encoding in LIST_DECODERS:
+        return LIST_DECODERS[field.encoding](field, data)
     if field.kind == "text":
         return str(data, "utf-8", "surrogatepass")
     return json.loads(bytes(data)) if field.kind == "json" else bytes(data)
@@ -50,11 +54,23 @@ def _decode_jpeg(field: Field, data: Buffer, out: NDArray[Any]) -> None:
         raise ValueError(f"the JPEG has the shape {decoded.shape}, not {out.shape}")
 
 
-def _decode_png(field: Field, data: Buffer, out: NDArray[Any]) -> None:
-    from PIL import Image
+def _decode_file(field: Field, data: Buffer, out: NDArray[Any]) -> None:
+    picture = open_picture(bytes(data), max_pixels=None)
+    if picture.size != out.shape[: out.ndim - (field.role != "mask")]:
+        raise ValueError(f"the image has the size {picture.size}, which does not fit the shape {out.shape}")
+    decoded = picture.ids() if field.role == "mask" else picture.pixels(field.color or "keep")
+    if decoded.shape != out.shape:
+        raise ValueError(f"the image has the shape {decoded.shape}, not {out.shape}")
+    try:
+        out[...] = cast(decoded, out.dtype)
+    except OverflowError as error:
+        raise ValueError(str(error)) from None
 
-    out[...] = np.asarray(Image.open(io.BytesIO(data), formats=["PNG"])).reshape(out.shape)
 
-
-DECODERS: dict[str, Callable[[Field, Buffer, NDArray[Any]], None]] = {"jpeg": _decode_jpeg, "png": _decode_png}
+DECODERS: dict[str, Callable[[Field, Buffer, NDArray[Any]], None]] = {
+    "jpeg": _decode_jpeg,
+    "png": _decode_file,
+    "original": _decode_file,
+    **ARRAY_DECODERS,
+}
 """By encoding: fills a contiguous array of the field's type and the recorded shape from one image or frame."""

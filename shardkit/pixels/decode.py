@@ -1,0 +1,84 @@
+"""Image files to arrays. The type comes from the content, and errors leave the file's name to the caller."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.errors import BadSampleError
+from shardkit.pixels.color import channels_of
+from shardkit.pixels.content import is_cut, suffix_of
+from shardkit.pixels.jpeg import Jpeg
+from shardkit.pixels.picture import Picture, cut_short, decoding
+
+__all__ = ["MAX_PIXELS", "Header", "decode_image", "decode_mask", "open_picture", "read_header", "suffix_of"]
+
+MAX_PIXELS = 250_000_000
+_VALUES_PER_PIXEL = 16  # All pages and bands of a file together may hold this many times the limit.
+_PILLOW_PLUGINS = {"webp": "WebP", "gif": "Gif", "bmp": "Bmp", "avif": "Avif"}
+
+
+class Header(NamedTuple):
+    """What decoding will give."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+def decode_image(data: bytes, color: str | None = None, max_pixels: int | None = MAX_PIXELS) -> NDArray[Any]:
+    """Upright (H, W, C), or (D, H, W, C) from several pages. `color` defaults to "rgb" for 8-bit pictures."""
+    picture = open_picture(data, max_pixels)
+    return picture.pixels(color or picture.default_color)
+
+
+def decode_mask(data: bytes, max_pixels: int | None = MAX_PIXELS) -> NDArray[Any]:
+    """Upright (H, W) or (D, H, W) ids: palette indices, grey levels, or 0 and 1."""
+    return open_picture(data, max_pixels).ids()
+
+
+def read_header(data: bytes, color: str | None = None, mask: bool = False) -> Header:
+    """The shape and type that `decode_image` or `decode_mask` gives, from a whole file, without decoding it."""
+    picture = open_picture(data, None)
+    channels = () if mask else (channels_of(color or picture.default_color, picture.channels),)
+    return Header((*picture.size, *channels), picture.dtype)
+
+
+def open_picture(data: bytes, max_pixels: int | None = MAX_PIXELS) -> Picture:
+    """Read a file's header, and refuse it if it is larger than `max_pixels`."""
+    data = bytes(data)
+    suffix = suffix_of(data)
+    if suffix is None:
+        found = f"it starts with {data[:12]!r}, which is no image type that shardkit reads" if data else "it is empty"
+        raise BadSampleError(f"{found}. Replace or remove the file.")
+    if is_cut(suffix, data):
+        raise cut_short(suffix.upper())
+    picture = Jpeg(data) if suffix == "jpg" else _open_other(suffix, data)
+    if 0 in picture.size:
+        raise BadSampleError("the image has no pixels. Replace or remove the file.")
+    if max_pixels is not None:
+        check_size(picture.size, picture.channels, max_pixels)
+    return picture
+
+
+def check_size(size: tuple[int, ...], channels: int, max_pixels: int) -> None:
+    needed = max(size[-2] * size[-1], math.ceil(math.prod(size) * channels / _VALUES_PER_PIXEL))
+    if needed > max_pixels:
+        raise BadSampleError(
+            f"{'x'.join(map(str, size))} pixels are over the limit of {max_pixels:,}. "
+            f"If that size is right, pass --max-pixels {needed}."
+        )
+
+
+def _open_other(suffix: str, data: bytes) -> Picture:
+    # Imported here, since a worker that meets only JPEG files needs none of them.
+    from shardkit.pixels import pillow, png
+
+    with decoding(suffix.upper()):
+        if suffix == "tiff":
+            from shardkit.pixels.tiff import Tiff
+
+            return Tiff(data)
+        if suffix in _PILLOW_PLUGINS:
+            return pillow.PillowPicture(pillow.open_as(_PILLOW_PLUGINS[suffix], data))
+        return {"png": png.Png, "heic": pillow.Heif, "ppm": pillow.Netpbm}[suffix](data)

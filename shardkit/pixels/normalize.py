@@ -1,0 +1,109 @@
+"""From source values to model input, and casts that lose nothing in silence."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_BLOCK = 1 << 15  # Values at a time, so that the temporary arrays stay in the processor's cache.
+_MOST_TABLE_ENTRIES = 1 << 20
+
+
+def normalize(
+    pixels: NDArray[Any],
+    low: float,
+    high: float,
+    clip: bool,
+    mean: tuple[float, ...],
+    std: tuple[float, ...],
+    dtype: DTypeLike,
+) -> NDArray[Any]:
+    """`((clip(pixels) - low) / (high - low) - mean) / std` along the last axis. Raises OverflowError past `dtype`."""
+    dtype, channels = np.dtype(dtype), pixels.shape[-1]
+    if pixels.dtype.kind == "u" and channels << 8 * pixels.itemsize <= _MOST_TABLE_ENTRIES:
+        table = _table(pixels.itemsize, channels, low, high, clip, mean, std, dtype)
+        if table is not None:
+            return _look_up(pixels, table)
+    return _compute(pixels, low, high, clip, mean, std, dtype)
+
+
+def _compute(
+    pixels: NDArray[Any],
+    low: float,
+    high: float,
+    clip: bool,
+    mean: tuple[float, ...],
+    std: tuple[float, ...],
+    dtype: np.dtype[Any],
+) -> NDArray[Any]:
+    channels, flat = pixels.shape[-1], pixels.reshape(-1)
+    count = max(_BLOCK // channels, 1)
+    shift = np.tile(np.broadcast_to(low + np.array(mean) * (high - low), channels), count)
+    spread = np.tile(np.broadcast_to(np.array(std) * (high - low), channels), count)
+    result = np.empty(flat.shape, dtype)
+    try:
+        with np.errstate(over="raise", under="ignore", invalid="ignore"):
+            for start in range(0, len(flat), len(shift)):
+                block = flat[start : start + len(shift)].astype(np.float64)
+                if clip:
+                    block.clip(low, high, out=block)
+                block -= shift[: len(block)]
+                block /= spread[: len(block)]
+                result[start : start + len(block)] = block
+    except FloatingPointError:
+        raise OverflowError(f"normalised values would overflow {dtype}") from None
+    return result.reshape(pixels.shape)
+
+
+@lru_cache(maxsize=16)
+def _table(
+    itemsize: int,
+    channels: int,
+    low: float,
+    high: float,
+    clip: bool,
+    mean: tuple[float, ...],
+    std: tuple[float, ...],
+    dtype: np.dtype[Any],
+) -> NDArray[Any] | None:
+    """The result for each channel and source value, or None if some value would overflow."""
+    values = np.arange(1 << 8 * itemsize).repeat(channels).reshape(-1, channels)
+    try:
+        return np.ascontiguousarray(_compute(values, low, high, clip, mean, std, dtype).T)
+    except OverflowError:
+        return None
+
+
+@lru_cache(maxsize=16)
+def _table_rows(channels: int, entries: int) -> NDArray[Any]:
+    """Where each value of a block finds its channel's row in a flattened table."""
+    starts = np.arange(channels) * entries
+    return np.tile(starts.astype(np.min_scalar_type(channels * entries - 1)), max(_BLOCK // channels, 1))
+
+
+def _look_up(pixels: NDArray[Any], table: NDArray[Any]) -> NDArray[Any]:
+    flat, rows = pixels.reshape(-1), _table_rows(*table.shape)
+    result = np.empty(flat.shape, table.dtype)
+    for start in range(0, len(flat), len(rows)):
+        block = flat[start : start + len(rows)]
+        table.take(block + rows[: len(block)], out=result[start : start + len(block)], mode="wrap")
+    return result.reshape(pixels.shape)
+
+
+def cast(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    """`values` as `dtype`. Floats may be rounded to narrower floats; any other change raises OverflowError."""
+    dtype = np.dtype(dtype)
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype)
+        if np.can_cast(values.dtype, dtype) and (values.itemsize < 8 or values.dtype.kind == dtype.kind):
+            return result
+        if values.dtype.kind == dtype.kind == "f":
+            changed = np.isinf(result) & np.isfinite(values)
+        else:
+            changed = (result != values) | (result.astype(values.dtype) != values)
+    if changed.any():
+        raise OverflowError(f"the {values.dtype} value {values[changed].flat[0]} does not fit {dtype}")
+    return result

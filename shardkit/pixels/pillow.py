@@ -1,0 +1,129 @@
+"""Images that Pillow decodes, held to stricter rules than its own."""
+
+import io
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageFile
+
+from shardkit.errors import BadSampleError, import_extra
+from shardkit.pixels.picture import Picture, decoding, exif_orientation, ids_of, upright, upright_size
+
+_WIDE_MODES = {"I;16": "uint16", "I;16L": "uint16", "I;16B": "uint16", "I;16N": "uint16", "I": "int32", "F": "float32"}
+_PLAIN_MODES = {
+    "1": "L",
+    "L": "L",
+    "LA": "LA",
+    "La": "LA",
+    "PA": "RGBA",
+    "RGBA": "RGBA",
+    "RGBa": "RGBA",
+    "CMYK": "CMYK",
+}
+_lock = threading.Lock()
+_overrides: dict[str, tuple[int, Any]] = {}
+
+
+@contextmanager
+def _setting(module: Any, name: str, value: Any) -> Iterator[None]:
+    """Hold a library's process-wide setting at `value`. The last thread to leave puts the old one back."""
+    with _lock:
+        users, before = _overrides.get(name, (0, getattr(module, name)))
+        _overrides[name] = (users + 1, before)
+        setattr(module, name, value)
+    try:
+        yield
+    finally:
+        with _lock:
+            users, before = _overrides.pop(name)
+            if users > 1:
+                _overrides[name] = (users - 1, before)
+            elif before != value:
+                setattr(module, name, before)
+
+
+def load_strictly(image: Image.Image) -> None:
+    """Decode, and raise on missing data even where another library has told Pillow to fill it in."""
+    with _setting(ImageFile, "LOAD_TRUNCATED_IMAGES", False):
+        image.load()
+
+
+def open_as(plugin: str, data: bytes) -> Any:
+    """Read a header with one of Pillow's plugins ("Png"). `Image.open` would add a pixel limit of its own."""
+    module = import_module(f"PIL.{plugin}ImagePlugin")
+    if plugin == "Avif":
+        with _setting(module, "DEFAULT_MAX_THREADS", 1):
+            return module.AvifImageFile(io.BytesIO(data))
+    return getattr(module, f"{plugin}ImageFile")(io.BytesIO(data))
+
+
+def array_of(image: Image.Image) -> NDArray[Any]:
+    """(H, W, C) in native byte order."""
+    array = np.asarray(image)
+    return array.astype(array.dtype.newbyteorder("="), copy=False).reshape(image.height, image.width, -1)
+
+
+class PillowPicture(Picture):
+    """A Pillow image, loaded or not. Of an animation, the current frame."""
+
+    def __init__(self, image: Image.Image, orientation: int | None = None) -> None:
+        self._image = image
+        self._orientation = orientation or exif_orientation(image.info.get("exif") or b"")
+        self.size = upright_size(image.height, image.width, self._orientation)
+        if image.mode in _WIDE_MODES:
+            self._mode, self.channels, self.dtype = image.mode, 1, np.dtype(_WIDE_MODES[image.mode])
+            return
+        self._mode = _PLAIN_MODES.get(image.mode, "RGB")
+        if self._mode in ("L", "RGB") and image.has_transparency_data:
+            self._mode += "A"
+        self.channels = len(self._mode)
+        self.bands = "cmyk" if self._mode == "CMYK" else "plain"
+
+    def read(self) -> NDArray[Any]:
+        return self._as_mode(self._mode)
+
+    def ids(self) -> NDArray[Any]:
+        mode = self._image.mode
+        if mode == "1":
+            return self._as_mode("L")[..., 0] & 1
+        return ids_of(self._as_mode(mode if mode in ("P", "PA", "L", "RGB") else self._mode))
+
+    def _as_mode(self, mode: str) -> NDArray[Any]:
+        image = self._image
+        with decoding(image.format or "image"):
+            load_strictly(image)
+            return upright(array_of(image if image.mode == mode else image.convert(mode)), self._orientation)
+
+
+class Netpbm(PillowPicture):
+    """PBM, PGM and PPM."""
+
+    def __init__(self, data: bytes) -> None:
+        image = open_as("Ppm", data)
+        super().__init__(image)
+        arguments = image.tile[0].args
+        if image.mode == "RGB" and isinstance(arguments, tuple) and arguments[-1] > 255:
+            raise BadSampleError("it is a 16-bit PPM, which would lose its low bits. Save it as PNG or TIFF.")
+        if image.mode == "I":
+            self.dtype = np.dtype(np.uint16)
+
+    def _as_mode(self, mode: str) -> NDArray[Any]:
+        return super()._as_mode(mode).astype(self.dtype, copy=False)
+
+
+class Heif(Picture):
+    """The primary picture of a HEIC or HEIF file, in 8 bits."""
+
+    def __init__(self, data: bytes) -> None:
+        self._library = import_extra("pillow_heif", "heic", "Reading HEIC images")
+        self._file = self._library.open_heif(io.BytesIO(data))
+        self.size, self.channels = self._file.size[::-1], len(self._file.mode)
+
+    def read(self) -> NDArray[Any]:
+        with decoding("HEIC"), _setting(self._library.options, "DECODE_THREADS", 1):
+            return PillowPicture(self._file.to_pillow(), 1).read()

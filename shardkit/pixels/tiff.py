@@ -1,0 +1,147 @@
+"""TIFF files. tifffile reads their structure and all scientific data; Pillow reads ordinary 8-bit pictures."""
+
+import io
+import logging
+import math
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tifffile
+from numpy.typing import NDArray
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
+
+from shardkit.errors import BadSampleError, ShardkitError, import_extra
+from shardkit.pixels.picture import Picture, cut_short, decoding, ids_of, upright, upright_size
+from shardkit.pixels.pillow import PillowPicture, open_as
+
+_COLOR_CHANNELS = {PHOTOMETRIC.RGB: 3, PHOTOMETRIC.YCBCR: 3, PHOTOMETRIC.CIELAB: 3, PHOTOMETRIC.SEPARATED: 4}
+_ALPHAS = ((), (EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
+_local = threading.local()
+
+
+def _note_complaint(record: logging.LogRecord) -> bool:
+    """tifffile logs damage, then goes on with fewer pages or zeros. Collect what it says during our own calls."""
+    complaints = getattr(_local, "complaints", None)
+    if complaints is not None:
+        complaints.append(record.getMessage())
+    return complaints is None
+
+
+logging.getLogger("tifffile").addFilter(_note_complaint)
+
+
+def _watched(action: Callable[[], Any]) -> Any:
+    _local.complaints = complaints = []
+    try:
+        with decoding("TIFF"):
+            result = action()
+            for complaint in complaints:
+                if any(sign in complaint for sign in ("missing", "corrupted", "failed to re", "invalid value offset")):
+                    raise ValueError(complaint)
+            return result
+    finally:
+        _local.complaints = None
+
+
+class Tiff(Picture):
+    """One page is an image, and several of one size a volume. Reduced copies and thumbnails are passed over."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        _watched(self._read_structure)
+
+    def _read_structure(self) -> None:
+        file = tifffile.TiffFile(io.BytesIO(self._data))
+        _check_whole(file, self._data)
+        first, *others = file.series
+        self._series = [first, *(series for series in others if not series.keyframe.is_reduced and not file.is_svs)]
+        if any((series.shape, series.dtype) != (first.shape, first.dtype) for series in self._series):
+            raise BadSampleError("the TIFF file's pages differ in size or type. Save them as separate files.")
+        self._page = page = first.keyframe
+        self._shape, self._axes = (len(self._series), *first.shape), "I" + first.axes
+        lengths = list(zip(self._axes, self._shape, strict=True))
+        depths = [length for axis, length in lengths if axis not in "YXSC" and length > 1]
+        if len(depths) > 1:
+            raise BadSampleError(
+                f"the TIFF file has the axes {first.axes} {first.shape}, more than a volume's depth, height, width "
+                "and channels. Save each volume as a file, or the whole as npy."
+            )
+        orientation = page.tags.valueof("Orientation", 1)
+        self._orientation = int(orientation) if orientation in range(1, 9) else 1
+        self.size = (*depths, *upright_size(page.imagelength, page.imagewidth, self._orientation))
+        self.channels = math.prod(length for axis, length in lengths if axis in "SC")
+        self.dtype = np.dtype(np.uint8 if first.dtype == bool else first.dtype).newbyteorder("=")
+        self._describe_colors()
+
+    def _describe_colors(self) -> None:
+        page = self._page
+        colors = _COLOR_CHANNELS.get(page.photometric, 1)
+        extras = tuple(page.extrasamples)
+        is_color = extras in _ALPHAS and self.channels == colors + len(extras) and self.channels <= 4
+        self.bands = "spectral" if not is_color else "cmyk" if colors == 4 else "plain"
+        # In plain grey and RGB the stored values are the pixels. The other kinds need Pillow to interpret them.
+        plain = page.bitspersample == 8 and page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
+        self._interpreted = is_color and self.dtype == np.uint8 and not (plain and EXTRASAMPLE.ASSOCALPHA not in extras)
+        if self._interpreted:
+            self.channels = PillowPicture(open_as("Tiff", self._data), 1).channels
+
+    def read(self) -> NDArray[Any]:
+        return _watched(lambda: self._with_pillow(PillowPicture.read) if self._interpreted else self._values())
+
+    def ids(self) -> NDArray[Any]:
+        if not self._interpreted:
+            return ids_of(self.read())
+        return _watched(lambda: self._with_pillow(lambda page: page.ids()[..., None]))[..., 0]
+
+    def _values(self) -> NDArray[Any]:
+        try:
+            arrays = [series.asarray(maxworkers=1) for series in self._series]
+        except (ValueError, ImportError, NotImplementedError) as error:
+            if not isinstance(error, ImportError) and "imagecodecs" not in str(error):
+                raise
+            return self._without_codecs()
+        values = (np.stack(arrays) if len(arrays) > 1 else arrays[0]).reshape(self._shape)
+        order = sorted(range(values.ndim), key=lambda axis: "YXCS".find(self._axes[axis]))
+        values = values.transpose(order).reshape(*self.size[:-2], self._page.imagelength, -1, self.channels)
+        return upright(values.astype(self.dtype, copy=False), self._orientation)
+
+    def _without_codecs(self) -> NDArray[Any]:
+        """Pillow has the common compressions, but keeps all values only of 8-bit colours and of single channels."""
+        narrow = self.dtype == np.uint8 and self.bands != "spectral"
+        # It misreads compressed big-endian values other than uint16, and has no signed bytes or 64-bit types.
+        little = self._data.startswith(b"II") and self.dtype.name in ("int16", "int32", "float32")
+        if not narrow and not (self.channels == 1 and (self.dtype == np.uint16 or little)):
+            self._need_codecs()
+        try:
+            return self._with_pillow(PillowPicture.read).astype(self.dtype, copy=False)
+        except (ShardkitError, SyntaxError, OSError):
+            self._need_codecs()
+            raise
+
+    def _need_codecs(self) -> None:
+        import_extra("imagecodecs", "codecs", f"Reading this {self.dtype} TIFF file")
+
+    def _with_pillow(self, read: Callable[[PillowPicture], NDArray[Any]]) -> NDArray[Any]:
+        image, planes = open_as("Tiff", self._data), []
+        for series in self._series:
+            for page in series.pages:
+                image.seek(page.index)
+                planes.append(read(PillowPicture(image, 1)))  # Pillow turns TIFF pages upright by itself.
+        return np.stack(planes).reshape(*self.size, planes[0].shape[-1])
+
+
+def _check_whole(file: tifffile.TiffFile, data: bytes) -> None:
+    for page in file.pages:
+        if any(start + size > len(data) for start, size in zip(page.dataoffsets, page.databytecounts, strict=False)):
+            raise cut_short("TIFF")
+    if not file.pages:
+        raise cut_short("TIFF")
+    # The last page must end the chain of pages, not point at one that is gone.
+    layout, last = file.tiff, file.pages[-1].offset
+    (tags,) = struct.unpack_from(layout.tagnoformat, data, last)
+    link = last + layout.tagnosize + tags * layout.tagsize
+    if link + layout.offsetsize > len(data) or struct.unpack_from(layout.offsetformat, data, link)[0] + 2 > len(data):
+        raise cut_short("TIFF")
