@@ -13,6 +13,9 @@ from shardkit.sources.table_types import add_typed_columns
 
 _CHUNK_ROWS = 256  # few enough that rows die young, which spares the garbage collector
 _LONGEST_CELL = 2**31 - 1
+_AMOUNT = re.compile(r"[-+]?[0-9][0-9.,]*$")
+_UNIT = re.compile(r"[^0-9]+[23]?\W?$")
+_TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?$", re.I)
 
 
 class _QuotingError(DataError):
@@ -34,9 +37,29 @@ def read_csv(data: bytes, path: str, max_fields: int) -> Table:
                 raise
             # Many tab-separated files have no quoting, so a quote in them is part of the text.
             table, packed = _split(data, path, layout, quoted=False)
+    if len(table) > 2:
+        _check_ends(table, list(packed.values()))
     if len(table):
         add_typed_columns(table, packed, layout.delimiter)
     return table
+
+
+def _check_ends(table: Table, columns: list[str]) -> None:
+    """Refuse a row of units under the header and a row of totals at the bottom, which would become samples."""
+    tops = [column.split(CELL_SEPARATOR, 2)[:2] for column in columns]
+    units = [(first, second) for first, second in tops if first]
+    if not tops[0][0] and tops[0][1] and all(_UNIT.match(first) and _AMOUNT.match(second) for first, second in units):
+        raise DataError(
+            f"{table.origin(0)}: {shown(units[0][0])} looks like a unit or a second header, not data. Delete the row."
+        )
+    name, *amounts = filter(None, (column[column.rfind(CELL_SEPARATOR) + 1 :] for column in columns))
+    if _TOTAL.match(name) and amounts and all(map(_AMOUNT.match, amounts)):
+        column = next(column for column in columns if column.endswith(CELL_SEPARATOR + name))
+        if column.split(CELL_SEPARATOR).count(name) == 1:
+            raise DataError(
+                f"{table.origin(len(table) - 1)}: the last row, {shown(name)}, looks like a summary of the others. "
+                "Delete it, or move it up if it is a sample."
+            )
 
 
 def _without_spaces_after_quotes(data: bytes, delimiter: str) -> bytes:

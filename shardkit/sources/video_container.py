@@ -78,8 +78,10 @@ def _main_stream(av: Any, container: Any, path: str) -> Any:
 
 def packets(stream: Any, path: str) -> Iterator[Any]:
     """The stream's packets that hold data, in decoding order."""
+    # In MPEG-TS every join of two pieces is flagged too, so there the decoder judges.
+    flags_count = stream.container.format.name != "mpegts"
     for packet in stream.container.demux(stream):
-        if packet.is_corrupt:
+        if packet.is_corrupt and flags_count:
             raise bad_video(path, "the video is cut short or damaged")
         if packet.size:
             yield packet

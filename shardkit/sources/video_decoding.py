@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkit.errors import BadSampleError
 from shardkit.sources.video_container import OpenFile, bad_video, opened_video, packets
 from shardkit.sources.video_sampling import Sampling, Timed
 
@@ -35,7 +36,7 @@ def chosen_frames(source: OpenFile, sampling: Sampling) -> Iterator[Timed[Any]]:
         delivered = yield from _follow_plan(source, plan)
         if delivered == len(plan.chosen):
             return
-    # A keyframe may prove to be no place to start from. Decoding every frame then supplies the rest.
+    # A keyframe may prove to be no place to start from. Decoding every frame then supplies the rest, or the error.
     last_time = max((timed.time for timed in _every_frame(source)), default=0.0) if sampling.num_frames else 0.0
     with closing(_every_frame(source)) as frames:
         yield from islice(sampling.choose(frames, last_time), delivered, None)
@@ -116,7 +117,7 @@ def _is_orderly(stamps: NDArray[np.int64], keys: NDArray[np.intp]) -> bool:
 def _follow_plan(source: OpenFile, plan: _Plan) -> Generator[Timed[Any], None, int]:
     """Deliver the planned frames until one fails to appear, and return how many were delivered."""
     delivered = 0
-    with closing(_needed_frames(source, plan)) as frames:
+    with suppress(BadSampleError), closing(_needed_frames(source, plan)) as frames:
         for frame in frames:
             while frame.pts == plan.chosen[delivered].frame:
                 yield plan.chosen[delivered]._replace(frame=frame)
