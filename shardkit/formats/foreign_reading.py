@@ -77,7 +77,7 @@ def read_foreign_samples(
 
 
 def _usable(name: str) -> str:
-    return f"{name}_" if name in RESERVED_NAMES or name == WHOLE_RECORD else name
+    return name.lstrip("_") if name in RESERVED_NAMES or name == WHOLE_RECORD else name
 
 
 def _member_item(stream: ShardInput, member: Member, field: str, roles: Mapping[str, Role]) -> Item:

@@ -1,0 +1,182 @@
+"""Indexing shards by reading them, in parallel, each normally once."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import IO, Any, NamedTuple
+
+import joblib
+import numpy as np
+
+from shardkit.errors import DataError, UsageError, storage_errors
+from shardkit.formats.foreign_fields import Survey, entry_of
+from shardkit.formats.foreign_reading import read_foreign_samples
+from shardkit.formats.index import Index
+from shardkit.formats.index_writing import IndexBuilder
+from shardkit.formats.manifest import ShardInfo
+from shardkit.formats.own_reading import MALFORMED, malformed_samples
+from shardkit.formats.scanning import Scheme, guess_scheme, open_shard
+from shardkit.formats.schema import Field, Role
+from shardkit.sources.shard_paths import split_path
+from shardkit.storage.machine import usable_cores
+from shardkit.storage.store import ByteView, Int64s
+
+Progress = Callable[[Callable[[], int]], AbstractContextManager[object]]
+"""Shows, while it is entered, how many shards are done."""
+
+_SAMPLES_GUESSED_FROM = 64
+_WORTH_PROCESSES = 64 << 20
+
+
+class ScannedShard(NamedTuple):
+    info: ShardInfo
+    """Named by its path. For a compressed shard, the size and checksum are those of the inflated bytes."""
+    compressed: bool
+    survey: Survey
+    piece: bytes | None
+    """Its index, unless a sample did not fit the scheme."""
+
+
+@dataclass
+class Scan:
+    """The indexes of some shards, waiting in a temporary file."""
+
+    scheme: Scheme
+    shards: list[ScannedShard]
+    survey: Survey
+    spool: IO[bytes]
+    bounds: list[int]
+
+    def piece(self, number: int) -> Index:
+        return Index(self.view(number), self.shards[number].info.name)
+
+    def view(self, number: int) -> ByteView:
+        self.spool.seek(self.bounds[number])
+        data = self.spool.read(self.bounds[number + 1] - self.bounds[number])
+        return ByteView(np.frombuffer(data, np.uint8))
+
+    def rows(self) -> Int64s | None:
+        """Each record's source row. None for others' shards, and for those of several datasets, where rows repeat."""
+        if not self.scheme.own:
+            return None
+        rows = np.concatenate([self.piece(number).read("row") for number in range(len(self.shards))])
+        return rows if len(np.unique(rows)) == len(rows) else None
+
+
+def scan_shards(
+    paths: Sequence[str],
+    roles: Mapping[str, Role],
+    spool: IO[bytes],
+    workers: int | None = None,
+    progress: Progress = lambda done: nullcontext(),
+) -> Scan:
+    """Find the fields of these shards and index them.
+
+    The fields are guessed from the first samples. Only if a later one does not fit is everything read again.
+    """
+    guesses = (guess_scheme(*split_path(path), roles, _SAMPLES_GUESSED_FROM) for path in paths)
+    if (scheme := next(filter(None, guesses), None)) is None:
+        raise DataError(
+            f"{paths[0]}: there are no samples{' in any of the shards' if len(paths) > 1 else ''}. "
+            "In a tar, the members of a sample are named KEY.FIELD."
+        )
+    if scheme.own and roles:
+        raise UsageError(
+            f"{paths[0]}: shardkit wrote these shards, which keep their roles. Leave out --image and --mask."
+        )
+    scan = _scan_all(paths, scheme, roles, spool, workers, progress)
+    if not scheme.own and (fields := scan.survey.fields()) != scheme.fields:
+        scan = _scan_all(paths, scheme._replace(fields=fields), roles, spool, workers, progress)
+    return _complete(scan)
+
+
+def rescan_shards(
+    paths: Sequence[str], scheme: Scheme, spool: IO[bytes], workers: int | None, progress: Progress
+) -> Scan:
+    """Index shards whose scheme is known."""
+    return _complete(_scan_all(paths, scheme, scheme.roles, spool, workers, progress))
+
+
+def _complete(scan: Scan) -> Scan:
+    for shard in scan.shards:
+        if shard.piece is None:
+            raise DataError(f"{shard.info.name}: its samples do not fit the dataset's fields. Restore it from a copy.")
+    return scan
+
+
+def _scan_all(
+    paths: Sequence[str],
+    scheme: Scheme,
+    roles: Mapping[str, Role],
+    spool: IO[bytes],
+    workers: int | None,
+    progress: Progress,
+) -> Scan:
+    scan = Scan(scheme, [], Survey(), spool, [0])
+    spool.seek(0)
+    with progress(scan.shards.__len__):
+        for shard in _in_parallel(paths, scheme, roles, workers):
+            scan.survey.merge(shard.survey, shard.info.name)
+            with storage_errors("the temporary index", "write"):
+                scan.bounds.append(scan.bounds[-1] + spool.write(shard.piece or b""))
+            scan.shards.append(shard._replace(survey=Survey(), piece=shard.piece and b""))
+    return scan
+
+
+def _in_parallel(
+    paths: Sequence[str], scheme: Scheme, roles: Mapping[str, Role], workers: int | None
+) -> Iterator[ScannedShard]:
+    if workers is None:
+        size = sum(store.size(name) or 0 for store, name in map(split_path, paths))
+        workers = usable_cores() if size >= _WORTH_PROCESSES else 1
+    with joblib.Parallel(min(workers, len(paths)), return_as="generator") as parallel:
+        yield from parallel(joblib.delayed(_scan_one)(path, scheme, roles) for path in paths)
+
+
+def _scan_one(path: str, scheme: Scheme, roles: Mapping[str, Role]) -> ScannedShard:
+    store, name = split_path(path)
+    _check_alike(path, guess_scheme(store, name, {}, 1), scheme)
+    survey, builder, piece, count, fits = Survey(), IndexBuilder(scheme.fields), io.BytesIO(), 0, True
+    with open_shard(store, name) as (stream, container):
+        if scheme.own:
+            with malformed_samples(stream):
+                for entry in scheme._replace(container=container).entries(stream):
+                    builder.add(entry)
+                    count += 1
+                builder.write(piece, {})
+        else:
+            for sample in read_foreign_samples(stream, container, roles):
+                survey.add(sample, path)
+                fits = fits and _succeeds(builder.add, entry_of(sample, scheme.fields, count))
+                count += 1
+            fits = fits and _succeeds(builder.write, piece, {})
+    info = ShardInfo(path, stream.position, stream.checksum, count)
+    return ScannedShard(info, stream.size is None, survey, piece.getvalue() if fits else None)
+
+
+def _succeeds(step: Callable[..., None], *arguments: Any) -> bool:
+    """Under a wrong guess a value may not fit its column. The survey then shows the right fields."""
+    with suppress(*MALFORMED), np.errstate(all="ignore"):
+        step(*arguments)
+        return True
+    return False
+
+
+def _check_alike(path: str, found: Scheme | None, expected: Scheme) -> None:
+    if found is None:
+        return
+    if found.container != expected.container:
+        difference = f"is a {found.container} file, and the first is a {expected.container} file"
+    elif found.own != expected.own:
+        difference = f"was {'' if found.own else 'not '}written by shardkit, unlike the first"
+    elif found.own and list(map(_essence, found.fields)) != list(map(_essence, expected.fields)):
+        difference = "has other fields, types or constants than the first"
+    else:
+        return
+    raise DataError(f"{path}: this shard {difference}. Give the shards of one dataset at a time.")
+
+
+def _essence(field: Field) -> Field:
+    """A field without what the samples settle."""
+    return replace(field, shape=field.shape if field.inline else (None,) * len(field.shape), optional=False)

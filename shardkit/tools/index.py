@@ -1,0 +1,180 @@
+"""Making an index from shards alone."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.errors import DamagedError, DataError, UsageError
+from shardkit.formats.index import Index
+from shardkit.formats.index_writing import join_indexes
+from shardkit.formats.manifest import MANIFEST, WORK_FOLDER, IndexInfo, Manifest, read_manifest, write_manifest
+from shardkit.formats.scanning import Scheme, open_shard, scheme_of
+from shardkit.formats.schema import Role
+from shardkit.sources.shard_paths import find_shards, is_dataset, is_pattern, split_path
+from shardkit.sources.shard_scan import Progress, Scan, rescan_shards, scan_shards
+from shardkit.storage.store import ByteView, Store, open_store
+from shardkit.tools.verify import datasets_at
+from shardkit.write.progress import show_progress
+
+
+@dataclass(frozen=True)
+class Indexed:
+    path: str
+    manifest: Manifest
+    notices: list[str] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "path": self.path,
+            "container": self.manifest.container,
+            "samples": self.manifest.samples,
+            "shards": len(self.manifest.shards),
+            "fields": [entry.to_json() for entry in self.manifest.fields],
+            "notices": self.notices,
+        }
+
+
+def rebuild_indexes(path: str | os.PathLike[str], workers: int | None = None) -> list[Indexed]:
+    """Write the index of a dataset, or of each split, again: byte for byte the one that its manifest names."""
+    store = open_store(path)
+    if store.size("") is not None or is_pattern(os.fspath(path)):
+        raise UsageError(f"{path}: this is not a dataset. To index shards, say where the index goes with -o DIR.")
+    return [_rebuild(dataset, workers) for dataset in datasets_at(store)]
+
+
+def _rebuild(store: Store, workers: int | None) -> Indexed:
+    manifest = read_manifest(store)
+    paths = [store.locate(shard.name) for shard in manifest.shards]
+    with store.spool() as spool:
+        scan = rescan_shards(paths, scheme_of(store, manifest), spool, workers, _progress(paths))
+        for expected, found in zip(manifest.shards, scan.shards, strict=True):
+            if replace(found.info, name=expected.name) != expected:
+                raise DamagedError(
+                    f"{found.info.name}: the shard differs from the one that the manifest names, so no index can be "
+                    "made from it. Restore it from a copy, or convert with --overwrite."
+                )
+        with store.publish(manifest.index.name) as file:
+            if _join(file, scan, store, manifest.foreign) != (manifest.index.size, manifest.index.checksum):
+                raise DamagedError(
+                    f"{store.locate(manifest.index.name)}: the shards give another index than the one that the "
+                    "manifest names. Index them anew with `shardkit index SHARDS... -o DIR`."
+                )
+    return Indexed(store.locate(), manifest)
+
+
+def index_shards(
+    patterns: Sequence[str],
+    out: str | os.PathLike[str],
+    roles: Mapping[str, Role] | None = None,
+    workers: int | None = None,
+) -> Indexed:
+    """Make `out` a dataset whose samples stay in these shards. `roles` names the fields to decode as images."""
+    store, roles, paths = open_store(out), roles or {}, find_shards(patterns)
+    earlier = _earlier_index(store)
+    for path in paths:
+        _refuse_compressed(path)
+    with store.spool() as spool:
+        scan = scan_shards(paths, roles, spool, workers, _progress(paths))
+        _check_roles(scan.scheme, roles)
+        content = repr((scan.scheme, [(shard.info.size, shard.info.checksum) for shard in scan.shards]))
+        name = f"index-{hashlib.sha256(content.encode()).hexdigest()[:8]}.bin"
+        with store.publish(name) as file:
+            info = IndexInfo(name, *_join(file, scan, store, foreign=True))
+        notices = _notices(scan)
+    fields = tuple(map(Index.open(store, name).settle, scan.scheme.fields))
+    shards = tuple(replace(shard.info, name=_name_from(store, shard.info.name)) for shard in scan.shards)
+    manifest = Manifest(scan.scheme.container, fields, shards, info, foreign=True)
+    write_manifest(store, manifest)
+    if earlier and earlier != name:
+        store.delete(earlier)
+    return Indexed(store.locate(), manifest, notices)
+
+
+def _progress(paths: Sequence[str]) -> Progress:
+    return partial(show_progress, "Indexing", len(paths), unit="shards")
+
+
+def _earlier_index(store: Store) -> str | None:
+    """The index that an earlier run left in the output. Anything else that would be replaced is refused."""
+    if store.size("") is not None:
+        raise UsageError(f"{store.locate()}: this is a file. Give -o a directory.")
+    entries = store.entries()
+    if WORK_FOLDER in entries:
+        raise UsageError(f"{store.locate()}: a conversion into it has not finished. Give -o another directory.")
+    if MANIFEST not in entries:
+        return None
+    if not is_dataset(store) or not (manifest := read_manifest(store)).foreign:
+        raise UsageError(f"{store.locate(MANIFEST)}: this file would be replaced. Give -o another directory.")
+    return manifest.index.name
+
+
+def _refuse_compressed(path: str) -> None:
+    with open_shard(*split_path(path)) as (stream, _):
+        if stream.size is None:
+            raise DataError(
+                f"{path}: the shard is gzip-compressed, so its samples cannot be read in place. "
+                "`shardkit convert SHARDS... OUT` takes such shards."
+            )
+
+
+def _check_roles(scheme: Scheme, roles: Mapping[str, Role]) -> None:
+    for name, role in roles.items():
+        if scheme.roles.get(name) != role:
+            known = ", ".join(field.name for field in scheme.fields)
+            raise UsageError(f"--{role} {name}: no field of that name holds one image a sample. The fields: {known}.")
+
+
+def _notices(scan: Scan) -> list[str]:
+    if scan.scheme.own:
+        return [] if scan.rows() is not None else ["Source rows repeat among the shards, so samples are numbered anew."]
+    hints = [f"The field {name!r} holds images. To decode them, add --image {name}." for name in scan.survey.pictures()]
+    return scan.survey.notices() + hints
+
+
+def _name_from(store: Store, path: str) -> str:
+    """A relative path, if the shard and the index share a folder other than the root, so that they can move."""
+    if "://" in path + store.locate():
+        return path
+    # Links are resolved, because ".." leads to the real parent. A shard that is itself a link keeps its name.
+    home, folder = os.path.realpath(store.locate()), os.path.realpath(os.path.dirname(path))
+    try:
+        common = os.path.commonpath([home, folder])
+    except ValueError:  # Different drives.
+        return path
+    if os.path.dirname(common) == common:
+        return path
+    return os.path.relpath(os.path.join(folder, os.path.basename(path)), home).replace(os.sep, "/")
+
+
+class _Renumbered(Index):
+    """A shard's index whose rows continue those of the shards before it."""
+
+    def __init__(self, view: ByteView, path: str, first_row: int) -> None:
+        super().__init__(view, path)
+        self._first_row = first_row
+        self.columns["row"] = replace(self.columns["row"], constant=False)
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        if name != "row":
+            return super().read(name, start, stop)
+        return self._first_row + np.arange(start, self.columns[name].rows if stop is None else stop, dtype=np.int64)
+
+
+def _join(file: IO[bytes], scan: Scan, store: Store, foreign: bool) -> tuple[int, int]:
+    keeps_rows = not foreign or scan.rows() is not None
+    firsts = np.cumsum([0, *(shard.info.samples for shard in scan.shards)]).tolist()
+
+    def piece(number: int) -> Index:
+        if keeps_rows:
+            return scan.piece(number)
+        return _Renumbered(scan.view(number), scan.shards[number].info.name, firsts[number])
+
+    pieces: list[Callable[[], Index]] = [partial(piece, number) for number in range(len(scan.shards))]
+    with store.spool() as spool:
+        return join_indexes(file, pieces, spool)

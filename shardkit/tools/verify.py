@@ -1,0 +1,201 @@
+"""Checking that a dataset is, byte for byte, what was written."""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from shardkit.errors import DamagedError, DataError, ShardkitError
+from shardkit.formats.index import Index
+from shardkit.formats.manifest import MANIFEST, WORK_FOLDER, Manifest, ShardInfo, read_manifest, splits_in
+from shardkit.read.stored import StoredDataset
+from shardkit.sources.names import is_hidden
+from shardkit.sources.shard_paths import is_shard_name
+from shardkit.storage.buffers import Scratch
+from shardkit.storage.checksum import crc32c, join_checksums
+from shardkit.storage.store import Ranges, ReadHints, Store, open_store
+from shardkit.tools.verify_samples import SampleHit, is_another_shard, samples_hit
+from shardkit.write.progress import show_progress
+
+_THREADS = 8
+_SEGMENT = 32 << 20  # Segments of one shard are read side by side, so that a single large shard is as fast.
+_BLOCK = 2 << 20
+
+Status = Literal["damaged", "missing", "foreign", "unreadable"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    file: str
+    status: Status
+    cause: str
+    advice: str
+    samples: list[SampleHit] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    """What was found in one dataset."""
+
+    path: str
+    samples: int = 0
+    shards: int = 0
+    size: int = 0
+    problems: list[Problem] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": not self.problems, **asdict(self)}
+
+
+def verify(path: str | os.PathLike[str]) -> list[Report]:
+    """Check a dataset, or each split in a directory."""
+    return [_verify(store) for store in datasets_at(open_store(path))]
+
+
+def datasets_at(store: Store) -> list[Store]:
+    """The store itself, or its splits: those that have lost their manifest too."""
+    if store.size("") is None and store.size(MANIFEST) is None and (splits := splits_in(store)):
+        folders = sorted(name for name, size in store.entries().items() if size is None and not is_hidden(name))
+        return [store.child(name) for name in folders if name in splits or _was_dataset(store.child(name))]
+    return [store]
+
+
+def _was_dataset(store: Store) -> bool:
+    return any(name == WORK_FOLDER or (name.startswith("shard-") and is_shard_name(name)) for name in store.entries())
+
+
+def _verify(store: Store) -> Report:
+    try:
+        manifest = read_manifest(store)
+    except DataError as error:
+        is_missing = store.size(MANIFEST) is None
+        if not isinstance(error, DamagedError) and not (is_missing and store.size("") is None and _was_dataset(store)):
+            raise
+        problem = _problem(store.locate(MANIFEST), "missing" if is_missing else "damaged", error)
+        return Report(store.locate(), problems=[problem])
+    report = Report(store.locate(), manifest.samples, len(manifest.shards), manifest.size)
+    index = _checked_index(store, manifest, report)
+    first, checked = 0, [0]
+    with show_progress("Verifying", len(manifest.shards), lambda: checked[0], unit="shards"):
+        for shard, found in zip(manifest.shards, _checksums(store, manifest), strict=True):
+            if found != shard.checksum:
+                report.problems.append(_examine(store, manifest, shard, found, index, first))
+            first += shard.samples
+            checked[0] += 1
+    report.problems += _strangers(store, manifest)
+    return report
+
+
+def _problem(path: str, status: Status, error: ShardkitError) -> Problem:
+    """Messages have the form "FILE: cause. Advice."."""
+    cause, _, advice = str(error).removeprefix(path + ": ").removeprefix(os.path.dirname(path) + ": ").rpartition(". ")
+    return Problem(path, status, cause, advice)
+
+
+def _checked_index(store: Store, manifest: Manifest, report: Report) -> Index | None:
+    try:
+        index = StoredDataset(store, manifest).index
+        index.check_all()
+    except ShardkitError as error:
+        status: Status = "damaged" if isinstance(error, DataError) else "unreadable"
+        is_missing = status == "damaged" and store.size(manifest.index.name) is None
+        report.problems.append(_problem(store.locate(manifest.index.name), "missing" if is_missing else status, error))
+        return None
+    return index
+
+
+def _checksums(store: Store, manifest: Manifest) -> Iterator[int | ShardkitError | None]:
+    """For each shard: its checksum, the error that reading it gave, or None if it is missing or of another size."""
+    scratch = Scratch()
+
+    def read(shard: ShardInfo, start: int, stop: int) -> int | ShardkitError | None:
+        try:
+            if start == stop:
+                return 0 if store.size(shard.name) == shard.size else None
+            return _checksum_of(store, shard, start, stop, scratch)
+        except ShardkitError as error:
+            return error
+
+    with ThreadPoolExecutor(_THREADS, "shardkit-verify") as pool:
+        waiting: deque[tuple[int, Future[int | ShardkitError | None]]] = deque()
+        upcoming = _segments(store, manifest)
+        total: int | ShardkitError | None = 0
+        while True:
+            while len(waiting) < 4 * _THREADS and (segment := next(upcoming, None)):
+                waiting.append((segment[2] - segment[1], pool.submit(read, *segment)))
+            if not waiting:
+                return
+            size, future = waiting.popleft()
+            if isinstance(total, int):
+                found = future.result()
+                total = join_checksums(total, found, size) if isinstance(found, int) else found
+            if not size:  # The empty segment ends a shard.
+                yield total
+                total = 0
+
+
+def _segments(store: Store, manifest: Manifest) -> Iterator[tuple[ShardInfo, int, int]]:
+    for shard in manifest.shards:
+        size = 0
+        with suppress(ShardkitError):  # Reading the empty segment meets it again, and reports it.
+            size = shard.size if store.size(shard.name) == shard.size else 0
+        for start in range(0, size, _SEGMENT):
+            yield shard, start, min(start + _SEGMENT, size)
+        yield shard, size, size
+
+
+def _checksum_of(store: Store, shard: ShardInfo, start: int, stop: int, scratch: Scratch) -> int:
+    # Direct, so that the disk is checked and not a copy in memory, and other work keeps the page cache.
+    reader, checksum = store.reader([shard.name], [shard.size], ReadHints(long_lived=True, direct=True)), 0
+    try:
+        for offset in range(start, stop, _BLOCK):
+            block = scratch.get(min(_BLOCK, stop - offset))
+            reader.read(Ranges(*np.array([[0], [offset], [len(block)]])), block, np.zeros(1, np.int64))
+            checksum = crc32c(block.data, checksum)
+    finally:
+        reader.close()
+    return checksum
+
+
+def _examine(
+    store: Store, manifest: Manifest, shard: ShardInfo, found: object, index: Index | None, first: int
+) -> Problem:
+    """Say what is wrong with a shard that is not as written, and which samples that touches."""
+    path = store.locate(shard.name)
+    if isinstance(found, ShardkitError):
+        return _problem(path, "unreadable", found)
+    size = store.size(shard.name)
+    hit = [] if index is None else samples_hit(store, manifest, shard, index, first)
+    again = "index the shards again" if manifest.foreign else "run the same `shardkit convert` command again"
+    if size is None:
+        return Problem(path, "missing", "the shard is missing", f"Restore it from a copy, or {again}.", hit)
+    advice = f"Restore it from a copy, or {again if manifest.foreign else f'delete it and {again}'}."
+    if len(hit) == shard.samples and is_another_shard(store, shard):
+        return Problem(path, "foreign", "another shard has taken its place", advice, hit)
+    if size != shard.size:
+        cause = f"the shard {'is cut short' if size < shard.size else 'has grown'}: {size:,} bytes, not {shard.size:,}"
+    else:
+        cause = "the shard fails its checksum"
+    if index is not None and not hit:
+        cause += ", though no sample's values have changed"
+    return Problem(path, "damaged", cause, advice, hit)
+
+
+def _strangers(store: Store, manifest: Manifest) -> list[Problem]:
+    """Shards that the manifest does not list, which a reader that globs would take for the dataset's."""
+    if manifest.foreign:
+        return []
+    entries, listed = store.entries(), {shard.name for shard in manifest.shards}
+    advice = "Move it out of the directory."
+    if WORK_FOLDER in entries:
+        advice = "An --append or --overwrite has not finished: run its command again."
+    return [
+        Problem(store.locate(name), "foreign", "the shard is not part of the dataset", advice)
+        for name, size in sorted(entries.items())
+        if size is not None and is_shard_name(name) and not is_hidden(name) and name not in listed
+    ]
