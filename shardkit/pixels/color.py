@@ -54,7 +54,7 @@ def _over_white(colors: NDArray[Any], alpha: NDArray[Any]) -> NDArray[Any]:
 
 
 def _gray(pixels: NDArray[Any]) -> NDArray[Any]:
-    wide = np.uint32 if pixels.dtype.kind == "u" and pixels.itemsize <= 2 else np.float64
+    wide: Any = np.uint32 if pixels.dtype.kind == "u" and pixels.itemsize <= 2 else np.float64
     red, green, blue = (pixels[..., at : at + 1].astype(wide) * weight for at, weight in enumerate(_LUMA))
     total = red + green + blue
     return (total / 65536 if pixels.dtype.kind == "f" else (total + 32768) // 65536).astype(pixels.dtype)

@@ -13,15 +13,26 @@ _SIGNATURES = {
     "bmp": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
     "avif": rb"....ftyp(?:avi[fs]|m[is]f1(?:....){1,6}?avi[fs])",
     "heic": rb"....ftyp(?:hei[cxms]|hev[cxms]|m[is]f1)",
+    "jp2": rb"\0\0\0\x0cjP  \r\n\x87\n|\xff\x4f\xff\x51",
     "ppm": rb"P[1-6]\s+[#\d]",
 }
 _SIGNATURE = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), sign) for name, sign in _SIGNATURES.items()), re.S)
+
+_UNSIGNED = {
+    "dib": rb"[\x28\x6c\x7c]\0\0\0.{8}\x01\0",
+    "tga": rb".[\0\x01][\x01\x02\x03\x09\x0a\x0b].{13}[\x01\x08\x10\x18\x20]",
+}
 
 
 def suffix_of(data: bytes | bytearray | memoryview) -> str | None:
     """The usual file extension ("jpg") of an image, from its first 64 bytes. None if it is of no type read here."""
     found = _SIGNATURE.match(data)
     return found.lastgroup if found else None
+
+
+def image_suffix(data: bytes) -> str | None:
+    """`suffix_of` for bytes that are known to be an image, which allows for the types that have no signature."""
+    return suffix_of(data) or next((name for name, header in _UNSIGNED.items() if re.match(header, data, re.S)), None)
 
 
 def is_cut(suffix: str, data: bytes) -> bool:

@@ -1,6 +1,7 @@
 """Image files to arrays. The type comes from the content, and errors leave the file's name to the caller."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError
 from shardkit.pixels.color import channels_of
-from shardkit.pixels.content import is_cut, suffix_of
+from shardkit.pixels.content import image_suffix, is_cut, suffix_of
 from shardkit.pixels.jpeg import Jpeg
 from shardkit.pixels.picture import Picture, cut_short, decoding
 
@@ -16,7 +17,7 @@ __all__ = ["MAX_PIXELS", "Header", "decode_image", "decode_mask", "open_picture"
 
 MAX_PIXELS = 250_000_000
 _VALUES_PER_PIXEL = 16  # All pages and bands of a file together may hold this many times the limit.
-_PILLOW_PLUGINS = {"webp": "WebP", "gif": "Gif", "bmp": "Bmp", "avif": "Avif"}
+_PILLOW_PLUGINS = {"webp": "WebP", "gif": "Gif", "bmp": "Bmp", "avif": "Avif", "dib": "Dib", "tga": "Tga"}
 
 
 class Header(NamedTuple):
@@ -47,7 +48,7 @@ def read_header(data: bytes, color: str | None = None, mask: bool = False) -> He
 def open_picture(data: bytes, max_pixels: int | None = MAX_PIXELS) -> Picture:
     """Read a file's header, and refuse it if it is larger than `max_pixels`."""
     data = bytes(data)
-    suffix = suffix_of(data)
+    suffix = image_suffix(data)
     if suffix is None:
         found = f"it starts with {data[:12]!r}, which is no image type that shardkit reads" if data else "it is empty"
         raise BadSampleError(f"{found}. Replace or remove the file.")
@@ -81,4 +82,10 @@ def _open_other(suffix: str, data: bytes) -> Picture:
             return Tiff(data)
         if suffix in _PILLOW_PLUGINS:
             return pillow.PillowPicture(pillow.open_as(_PILLOW_PLUGINS[suffix], data))
-        return {"png": png.Png, "heic": pillow.Heif, "ppm": pillow.Netpbm}[suffix](data)
+        readers: dict[str, Callable[[bytes], Picture]] = {
+            "png": png.Png,
+            "heic": pillow.Heif,
+            "ppm": pillow.Netpbm,
+            "jp2": pillow.Jpeg2000,
+        }
+        return readers[suffix](data)

@@ -1,6 +1,5 @@
 """JPEG files, through libjpeg-turbo."""
 
-import io
 import math
 import re
 import struct
@@ -12,12 +11,23 @@ from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError
 from shardkit.pixels.color import recolor
-from shardkit.pixels.picture import Picture, cut_short, decoding, exif_orientation, flips, upright, upright_size
+from shardkit.pixels.picture import (
+    Picture,
+    cut_short,
+    decoding,
+    exif_orientation,
+    find_tag,
+    flips,
+    upright,
+    upright_size,
+)
 from shardkit.pixels.resize import Box
 
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_SCAN, _EXIF, _END = 0xDA, 0xE1, b"\xff\xd9"
+_SCAN, _APP1, _APP2 = 0xDA, 0xE1, 0xE2
+_START, _END = b"\xff\xd8", b"\xff\xd9"
+_PICTURE_LIST = 0xB002
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST|inconsistent progression", re.I)
 _SPARE_RESOLUTION = 2  # Decoding at twice the target keeps the mean error well under half a grey level.
 
@@ -27,9 +37,12 @@ class Jpeg(Picture):
 
     def __init__(self, data: bytes) -> None:
         self._data = data
-        frame, exif, self._scan_start = _read_segments(data)
-        with decoding("JPEG"):
-            bits, height, width, self.channels = struct.unpack_from(">BHHB", frame)
+        self._segments = _read_segments(data)
+        frames = [start + 4 for marker, start, end in self._segments if marker in _FRAME_MARKERS and end > start + 10]
+        if not frames:
+            raise BadSampleError("the JPEG file is damaged: it does not state its size. Copy or download it again.")
+        bits, height, width, self.channels = struct.unpack_from(">BHHB", data, frames[0])
+        _, exif = self._segment(_APP1, b"Exif\0\0")
         if bits != 8:
             raise BadSampleError(f"it is a {bits}-bit JPEG, and only 8-bit ones are read. Save it as PNG or TIFF.")
         self._stored_size = height, width
@@ -57,44 +70,72 @@ class Jpeg(Picture):
         return pixels, (*corner, *extent)
 
     def _decode(self, color: str, factor: int) -> NDArray[Any]:
-        if self._data.rfind(_END, self._scan_start) < 0:
+        if self._data.rfind(_END, self._segments[-1][1]) < 0 or self._lacks_part_of_a_later_picture():
             raise cut_short("JPEG")
         height, width = self._stored_size
         least = {"min_height": math.ceil(height / factor), "min_width": math.ceil(width / factor)} if factor > 1 else {}
         colorspace = "CMYK" if self.channels == 4 else "GRAY" if self.channels == 1 and color != "rgb" else "RGB"
         with decoding("JPEG"):
-            try:
-                pixels = simplejpeg.decode_jpeg(self._data, colorspace, **least)
-            except ValueError as error:
-                if _LOST_PIXELS.search(str(error)):
-                    raise
+            pixels = _decode_strictly(self._data, colorspace, least)
+            if pixels is None:
+                # The decoder reports only its first complaint, so a slip in the header could hide damage after it.
+                pixels = _decode_strictly(self._tidied(), colorspace, least)
+            if pixels is None:
                 pixels = self._decode_unusual(colorspace)
-            else:
-                pixels = ~pixels if self.channels == 4 else pixels  # Adobe stores ink inverted.
         return upright(recolor(pixels, color, self.bands), self._orientation)
 
     def _decode_unusual(self, colorspace: str) -> NDArray[Any]:
-        """Pillow takes rare chroma layouts and harmless slips, such as stray bytes between segments."""
-        from PIL.JpegImagePlugin import JpegImageFile
+        """Pillow takes rare chroma layouts and harmless slips, such as stray bytes before the end marker."""
+        from shardkit.pixels.pillow import array_of, load_strictly, open_as
 
-        from shardkit.pixels.pillow import array_of, load_strictly
-
-        image = JpegImageFile(io.BytesIO(self._data))
+        image = open_as("Jpeg", self._data)
         load_strictly(image)
         return array_of(image.convert("RGB") if colorspace == "RGB" else image)
 
+    def _segment(self, marker: int, label: bytes) -> tuple[int, bytes]:
+        """Where the content of a labelled segment starts, and that content. Empty if there is none."""
+        for found, start, end in self._segments:
+            if found == marker and self._data.startswith(label, start + 4):
+                return start + 4 + len(label), self._data[start + 4 + len(label) : end]
+        return 0, b""
 
-def _read_segments(data: bytes) -> tuple[bytes, bytes, int]:
-    """The frame header, the EXIF block, and where the first scan starts."""
-    frame, exif, at = b"", b"", 2
-    while found := _MARKER.search(data, at):
-        at = found.end()
-        marker, end = data[at - 1], at + int.from_bytes(data[at : at + 2], "big")
-        if marker == _SCAN:
-            return frame, exif, at
-        if marker in _FRAME_MARKERS:
-            frame = data[at + 2 : end]
-        elif marker == _EXIF and not exif and data.startswith(b"Exif\0\0", at + 2):
-            exif = data[at + 2 : end]
-        at = end
+    def _tidied(self) -> bytes:
+        """The file with no stray bytes between its segments, and no colour profile, which nothing here applies."""
+        *header, (_, scan, _) = self._segments
+        kept = [self._data[start:end] for marker, start, end in header if marker != _APP2]
+        return b"".join([_START, *kept, self._data[scan:]])
+
+    def _lacks_part_of_a_later_picture(self) -> bool:
+        """Editors often drop an MPO's other pictures and keep its list of them, so only one that has begun counts."""
+        base, index = self._segment(_APP2, b"MPF\0")
+        if not index or (found := find_tag(index, _PICTURE_LIST)) is None:
+            return False
+        order, _, length, place = found
+        entries = index[struct.unpack(order + "I", place)[0] :][:length]
+        return any(
+            offset and self._data.startswith(_START, base + offset) and base + offset + size > len(self._data)
+            for size, offset in struct.iter_unpack(order + "4xII4x", entries[: len(entries) // 16 * 16])
+        )
+
+
+def _decode_strictly(data: bytes, colorspace: str, least: dict[str, int]) -> NDArray[Any] | None:
+    """None where the decoder objects to something other than lost pixels."""
+    try:
+        pixels = simplejpeg.decode_jpeg(data, colorspace, **least)
+    except ValueError as error:
+        if _LOST_PIXELS.search(str(error)):
+            raise
+        return None
+    return ~pixels if colorspace == "CMYK" else pixels  # Adobe stores ink inverted.
+
+
+def _read_segments(data: bytes) -> list[tuple[int, int, int]]:
+    """The marker, start and end of each segment, up to that of the first scan."""
+    segments, end = [], len(_START)
+    while found := _MARKER.search(data, end):
+        start = found.start()
+        end = start + 2 + int.from_bytes(data[start + 2 : start + 4], "big")
+        segments.append((data[start + 1], start, end))
+        if data[start + 1] == _SCAN:
+            return segments
     raise cut_short("JPEG")

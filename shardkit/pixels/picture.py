@@ -3,7 +3,7 @@
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -74,20 +74,25 @@ def decoding(kind: str) -> Iterator[None]:
         raise BadSampleError(f"cannot decode the {kind} data ({cause}). Replace or remove the file.") from error
 
 
+def find_tag(block: bytes, wanted: int) -> tuple[str, int, int, bytes] | None:
+    """The byte order, type, count and 4 value bytes of a tag in the first directory of a TIFF-style block."""
+    order = "<" if block.startswith(b"II") else ">"
+    with suppress(struct.error):
+        (start,) = struct.unpack_from(order + "I", block, 4)
+        for number in range(struct.unpack_from(order + "H", block, start)[0]):
+            tag, kind, count, value = struct.unpack_from(order + "HHI4s", block, start + 2 + 12 * number)
+            if tag == wanted:
+                return order, kind, count, value
+    return None
+
+
 def exif_orientation(exif: bytes) -> int:
     """The orientation, 1 to 8, in an EXIF block. Like viewers, takes a missing or damaged one as 1."""
-    exif = exif.removeprefix(b"Exif\0\0")
-    order = "<" if exif.startswith(b"II") else ">"
-    try:
-        (start,) = struct.unpack_from(order + "I", exif, 4)
-        for number in range(struct.unpack_from(order + "H", exif, start)[0]):
-            tag, kind, _, value = struct.unpack_from(order + "HHI4s", exif, start + 2 + 12 * number)
-            if tag == _ORIENTATION_TAG:
-                (orientation,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), value)
-                return orientation if 1 <= orientation <= 8 else 1
-    except struct.error:
-        pass
-    return 1
+    if (found := find_tag(exif.removeprefix(b"Exif\0\0"), _ORIENTATION_TAG)) is None:
+        return 1
+    order, kind, _, value = found
+    (orientation,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), value)
+    return orientation if 1 <= orientation <= 8 else 1
 
 
 def upright_size(height: int, width: int, orientation: int) -> tuple[int, int]:

@@ -25,6 +25,7 @@ _PLAIN_MODES = {
     "RGBa": "RGBA",
     "CMYK": "CMYK",
 }
+_PLUGIN_MODULES = {"Dib": "Bmp", "Jpeg2k": "Jpeg2K"}
 _lock = threading.Lock()
 _overrides: dict[str, tuple[int, Any]] = {}
 
@@ -55,7 +56,7 @@ def load_strictly(image: Image.Image) -> None:
 
 def open_as(plugin: str, data: bytes) -> Any:
     """Read a header with one of Pillow's plugins ("Png"). `Image.open` would add a pixel limit of its own."""
-    module = import_module(f"PIL.{plugin}ImagePlugin")
+    module = import_module(f"PIL.{_PLUGIN_MODULES.get(plugin, plugin)}ImagePlugin")
     if plugin == "Avif":
         with _setting(module, "DEFAULT_MAX_THREADS", 1):
             return module.AvifImageFile(io.BytesIO(data))
@@ -114,6 +115,18 @@ class Netpbm(PillowPicture):
 
     def _as_mode(self, mode: str) -> NDArray[Any]:
         return super()._as_mode(mode).astype(self.dtype, copy=False)
+
+
+class Jpeg2000(PillowPicture):
+    """Those of the depths that Pillow passes on unchanged."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(open_as("Jpeg2k", data))
+        depth = data[data.index(b"\xff\x4f\xff\x51") + 42]  # The first channel's bits less one, plus 128 if signed.
+        if depth + 1 != 8 * self.dtype.itemsize:
+            raise BadSampleError(
+                "of JPEG 2000, only unsigned 8-bit images and 16-bit grey ones are read. Save it as PNG or TIFF."
+            )
 
 
 class Heif(Picture):

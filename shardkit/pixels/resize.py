@@ -29,7 +29,6 @@ _FILTERS = {
     "bilinear": _Filter("bilinear", 1.0, lambda x: np.maximum(1 - np.abs(x), 0)),
     "bicubic": _Filter("catmull_rom", 2.0, _cubic),
     "lanczos": _Filter("lanczos3", 3.0, lambda x: np.sinc(x) * np.sinc(x / 3) * (np.abs(x) < 3)),
-    "box": _Filter("box", 0.5, lambda x: ((x > -0.5) & (x <= 0.5)).astype(np.float64)),
 }
 INTERPOLATIONS = (*_FILTERS, "nearest")
 _SIMD_TYPES = {np.dtype(np.uint8): "U8", np.dtype(np.uint16): "U16", np.dtype(np.float32): "F32"}

@@ -17,7 +17,12 @@ from shardkit.errors import BadSampleError, ShardkitError, import_extra
 from shardkit.pixels.picture import Picture, cut_short, decoding, ids_of, upright, upright_size
 from shardkit.pixels.pillow import PillowPicture, open_as
 
-_COLOR_CHANNELS = {PHOTOMETRIC.RGB: 3, PHOTOMETRIC.YCBCR: 3, PHOTOMETRIC.CIELAB: 3, PHOTOMETRIC.SEPARATED: 4}
+_COLOR_CHANNELS: dict[int, int] = {
+    PHOTOMETRIC.RGB: 3,
+    PHOTOMETRIC.YCBCR: 3,
+    PHOTOMETRIC.CIELAB: 3,
+    PHOTOMETRIC.SEPARATED: 4,
+}
 _ALPHAS = ((), (EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
 _local = threading.local()
 
@@ -34,7 +39,8 @@ logging.getLogger("tifffile").addFilter(_note_complaint)
 
 
 def _watched(action: Callable[[], Any]) -> Any:
-    _local.complaints = complaints = []
+    complaints: list[str] = []
+    _local.complaints = complaints
     try:
         with decoding("TIFF"):
             result = action()
@@ -128,6 +134,7 @@ class Tiff(Picture):
         image, planes = open_as("Tiff", self._data), []
         for series in self._series:
             for page in series.pages:
+                assert page is not None
                 image.seek(page.index)
                 planes.append(read(PillowPicture(image, 1)))  # Pillow turns TIFF pages upright by itself.
         return np.stack(planes).reshape(*self.size, planes[0].shape[-1])
@@ -139,6 +146,12 @@ def _check_whole(file: tifffile.TiffFile, data: bytes) -> None:
             raise cut_short("TIFF")
     if not file.pages:
         raise cut_short("TIFF")
+    # ImageJ may describe a whole stack by its first page and a count.
+    first = file.pages.first
+    if file.is_imagej and len(file.pages) == 1 and first.is_contiguous:
+        planes = (file.imagej_metadata or {}).get("images", 1) // first.samplesperpixel
+        if first.dataoffsets[0] + planes * first.nbytes > len(data):
+            raise cut_short("TIFF")
     # The last page must end the chain of pages, not point at one that is gone.
     layout, last = file.tiff, file.pages[-1].offset
     (tags,) = struct.unpack_from(layout.tagnoformat, data, last)

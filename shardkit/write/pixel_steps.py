@@ -14,7 +14,8 @@ from shardkit.formats.record import Measures, Payload
 from shardkit.formats.schema import Field
 from shardkit.pixels import moments
 from shardkit.pixels.color import recolor
-from shardkit.pixels.decode import check_size, suffix_of
+from shardkit.pixels.content import image_suffix
+from shardkit.pixels.decode import check_size
 from shardkit.pixels.encode import encode_jpeg, encode_png
 from shardkit.pixels.geometry import Layout
 from shardkit.pixels.masks import foreground_of, remap
@@ -234,7 +235,7 @@ class PixelSteps:
             if not isinstance(value, ImageFile | bytes):
                 raise BadSampleError("it is no image file, so --encode original has no bytes to keep.")
             data = value.data if isinstance(value, ImageFile) else value
-            return [data], suffix_of(data) or "", found
+            return [data], image_suffix(data) or "", found
         if field.is_normalized:
             pixels = self._normalized(pixels)
         return list(split_tiles(field, pixels)) if field.tile else [bytes_of(pixels)], "", found

@@ -111,7 +111,7 @@ def _number(field: Field, value: Any) -> Any:
         return np.int64(value)
     if not isinstance(value, int | float | complex | np.number | np.bool_):
         raise _mismatch(field, value)
-    exact = value.item() if isinstance(value, np.generic) else value
+    exact: Any = value.item() if isinstance(value, np.generic) else value
     try:
         with np.errstate(all="ignore"):
             stored = np.dtype(field.dtype).type(exact)

@@ -1,0 +1,67 @@
+"""Running a recipe on samples in memory."""
+
+import tempfile
+
+import numpy as np
+
+from shardkit.formats.codecs import DECODERS
+from shardkit.sources.protocol import ImageFile, Video
+from shardkit.write.pixel_options import PixelOptions
+from shardkit.write.recipe import infer_recipe
+from tests.pictures import saved
+
+
+class Frames(Video):
+    path = "clip.mp4"
+
+    def __init__(self, frames):
+        self._frames = frames
+
+    def frames(self):
+        return ((number / 4, frame) for number, frame in enumerate(self._frames))
+
+    def expected_frames(self):
+        return len(self._frames)
+
+
+def file_of(image, kind="PNG", **options):
+    return ImageFile(f"picture.{kind.lower()}", saved(image, kind, **options))
+
+
+def recipe_for(*samples, declared=None, like=None, **options):
+    recipe = infer_recipe(
+        PixelOptions.parse(**options), [("first", sample) for sample in samples], declared or {}, like
+    )
+    if recipe.needs_statistics:
+        recipe = recipe.with_statistics([recipe.measure(sample, "first") for sample in samples])
+    return recipe
+
+
+def field_of(recipe, name):
+    return next(field for field in recipe.fields if field.name == name)
+
+
+def record_of(recipe, sample):
+    return recipe.prepare(sample, 0, "name", "origin", tempfile.TemporaryFile)
+
+
+def stored(recipe, sample):
+    """The values that a reader would find."""
+    record = record_of(recipe, sample)
+    values = dict(record.values)
+    for name, payload in record.payloads.items():
+        field, parts = field_of(recipe, name), list(payload.parts())
+        if field.kind != "array":
+            values[name] = b"".join(parts)
+        elif field.encoding == "raw":
+            values[name] = np.frombuffer(b"".join(parts), field.numpy_dtype).reshape(payload.shape)
+        else:
+            values[name] = array = np.empty(payload.shape, field.dtype)
+            for part, out in zip(parts, array if field.is_video else [array], strict=True):
+                DECODERS[field.encoding](field, part, out)
+    record.close()
+    return values
+
+
+def converted(sample, **options):
+    return stored(recipe_for(sample, **options), sample)
