@@ -128,6 +128,9 @@ def _is_data(names: list[str], body: list[_Row]) -> bool:
     if named == [str(number) for number in range(len(named))] and (len(named) > 1 or not names[0]):
         return False  # pandas' default names
     outlines = [_outline(row.cells[: row.width]) for row in body]
+    first = _outline(names)[0]
+    if re.search("[0-9]", names[0]) and first != "0" and body and all(outline[0] == first for outline in outlines):
+        return True  # an id like those below it
     return all(map(_has_digits_only, names)) or (any(map(_has_digits_only, names)) and _outline(names) in outlines)
 
 

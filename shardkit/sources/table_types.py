@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import compress, count, filterfalse
 from typing import Any
 
 from shardkit.errors import DataError
@@ -49,30 +50,32 @@ def add_typed_columns(table: Table, packed: dict[str, str], delimiter: str) -> N
     for name in list(packed):
         column = packed.pop(name)
         cells = column.split(CELL_SEPARATOR)
-        distinct = dict.fromkeys(cells)
-        filled = [text for text in distinct if text not in _EMPTY_AMONG_NUMBERS]
-        values: list[Any] | None = None
-        if all(text.lower() in _BOOLEANS for text in filled):
-            values = [_BOOLEANS[text.lower()] for text in filled]
-        elif marks[name]:
-            mark = _choose_mark(table, name, cells, marks[name], proven, delimiter)
-            values = _numbers(filled, mark) if mark else None
-        elif notice := _why_text(table, name, cells, filled):
+        values: dict[str, Any] | None = None
+        if marks[name]:
+            if mark := _choose_mark(table, name, cells, marks[name], proven, delimiter):
+                values = _numbers(list(set(cells) - _EMPTY_AMONG_NUMBERS), mark)
+        elif all(text.lower() in _BOOLEANS for text in _filled(cells)):
+            values = {text: _BOOLEANS[text.lower()] for text in _filled(set(cells))}
+        elif notice := _why_text(table, name, cells):
             table.notices.append(notice)
         if values is None:
-            filled = values = [text for text in distinct if text not in _ALWAYS_EMPTY]
+            shared: dict[str, str | None] = dict.fromkeys(_ALWAYS_EMPTY)  # equal cells become one string
+            table.columns[name] = list(map(shared.setdefault, cells, cells))
         else:
             table.spellings[name] = column
-        distinct.update(zip(filled, values, strict=True))
-        table.columns[name] = list(map(distinct.__getitem__, cells))
+            table.columns[name] = list(map(values.get, cells))
+
+
+def _filled(cells: Iterable[str]) -> Iterator[str]:
+    return filterfalse(_EMPTY_AMONG_NUMBERS.__contains__, cells)
 
 
 def _decimal_marks(column: str) -> str:
     """The decimal marks under which every cell is a number: none, one or both of "." and ","."""
-    filled = dict.fromkeys(column.split(CELL_SEPARATOR)).keys() - _EMPTY_AMONG_NUMBERS
+    filled = list(_filled(column.split(CELL_SEPARATOR)))
     if all(map(_HEX_ID.fullmatch, filled)) and not all(map(str.isdigit, filled)):
         return ""
-    if filled and all(map(_DOTTED_ID.fullmatch, filled)):  # 10.100.200.201, or a box such as 10,100,200,201
+    if all(map(_DOTTED_ID.fullmatch, filled)):  # 10.100.200.201, a box such as 10,100,200,201, or no cells at all
         return ""
     return "".join(mark for mark, pattern in _NUMBER.items() if all(map(pattern.fullmatch, filled)))
 
@@ -83,7 +86,7 @@ def _choose_mark(
     """The column's decimal mark, or None if it must stay text. `proven` has the marks that other columns use."""
     if marks == ".":
         return marks
-    row = _first(cells, lambda text: ("," in text or "." in text) and text not in _EMPTY_AMONG_NUMBERS)
+    row = _first(cells, {text for text in _filled(set(cells)) if "," in text or "." in text}.__contains__)
     if row is None:
         return "."
     cell = f"{table.origin(row)}: {shown(cells[row])} in column {name!r}"
@@ -108,19 +111,20 @@ def _choose_mark(
     )
 
 
-def _numbers(texts: list[str], mark: str) -> list[int] | list[float] | None:
-    """The values, or None where 64 bits would change one of them."""
+def _numbers(typed: list[str], mark: str) -> dict[str, Any] | None:
+    """The value of each text, or None where 64 bits would change one of them."""
+    texts = typed
     if mark == "," or _NOT_PLAIN.search("".join(texts)):
         texts = [text.translate(_PLAIN[mark]) for text in texts]
     if all(map(_INTEGER.fullmatch, texts)):
         if max(map(len, texts)) > 20:
             return None
         integers = list(map(int, texts))
-        return integers if min(integers) >= -(2**63) and max(integers) < 2**63 else None
+        return dict(zip(typed, integers, strict=True)) if min(integers) >= -(2**63) and max(integers) < 2**63 else None
     floats = list(map(float, texts))
     if max(map(abs, floats)) >= 2**53 and any(map(_is_changed, texts, floats)):
         return None
-    return floats
+    return dict(zip(typed, floats, strict=True))
 
 
 def _is_changed(text: str, value: float) -> bool:
@@ -129,11 +133,11 @@ def _is_changed(text: str, value: float) -> bool:
     return _INTEGER.fullmatch(text) is not None and int(text) != value
 
 
-def _why_text(table: Table, name: str, cells: list[str], filled: list[str]) -> str | None:
+def _why_text(table: Table, name: str, cells: list[str]) -> str | None:
     """A notice for a text column that the user may take for numbers, or for having empty cells."""
     numeric = re.compile(r"[-+$\u20ac\u00a3(]? ?[0-9][0-9.,]*([eE][-+]?[0-9]+)? ?[%$\u20ac\u00a3)]?").fullmatch
-    sample = [text for text in cells[:1000] if text not in _EMPTY_AMONG_NUMBERS]
-    if sum(numeric(text) is not None for text in sample) * 2 > len(sample) and not all(map(_HEX_ID.fullmatch, filled)):
+    sample = list(_filled(cells[:1000]))
+    if sum(numeric(text) is not None for text in sample) * 2 > len(sample) and not all(map(_HEX_ID.fullmatch, sample)):
         row = _first(cells, lambda text: text not in _EMPTY_AMONG_NUMBERS and not _NUMBER["."].fullmatch(text))
         if row is not None:
             return (
@@ -150,4 +154,4 @@ def _why_text(table: Table, name: str, cells: list[str], filled: list[str]) -> s
 
 
 def _first(cells: list[str], test: Callable[[str], bool]) -> int | None:
-    return next((row for row, text in enumerate(cells) if test(text)), None)
+    return next(compress(count(), map(test, cells)), None)

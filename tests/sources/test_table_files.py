@@ -201,6 +201,7 @@ REFUSED = {
     "header.csv": ("a,b\n", "no rows"),
     "headless.csv": ("a.jpg,cat\nb.jpg,dog\n", "line 1: 'a.jpg,cat' looks like data"),
     "headless-ids.csv": ("ISIC_01,0\nISIC_02,1\n", "line 1: .* looks like data"),
+    "headless-text.csv": ("img0,cat\nimg1,dog\n", "line 1: .* looks like data"),
     "headless-numbers.csv": ("0.5,2\n1,3\n", "looks like data"),
     "twice.csv": ("a,a\n1,2\n", "'a' is used twice"),
     "long.csv": (CLEAN.replace("café", "big, cat"), "line 2: .* 6 cells"),
