@@ -155,6 +155,16 @@ def test_an_unfinished_download_padded_with_zeros_is_a_bad_sample(videos, tmp_pa
         numbers(tmp_path / name, num_frames=4)
 
 
+@pytest.mark.parametrize("sampling", [{}, {"fps": 30}])
+def test_a_frame_with_a_piece_missing_is_a_bad_sample(tmp_path, sampling):
+    source = ("-f", "lavfi", "-i", "testsrc=size=320x240:rate=30:duration=0.2")
+    ffmpeg(*source, "-c:v", "libx264", "-pix_fmt", "yuv420p", "-threads", 1, tmp_path / "v.ts")
+    data = (tmp_path / "v.ts").read_bytes()
+    (tmp_path / "v.ts").write_bytes(data[: 188 * 10] + data[188 * 14 :])
+    with pytest.raises(BadSampleError, match=r"v\.ts"):
+        list(video(tmp_path / "v.ts", **sampling).frames())
+
+
 @pytest.mark.parametrize("content", [b"", b"<html>Not found</html>", bytes(5000)])
 def test_a_file_that_is_no_video_is_a_bad_sample(tmp_path, content):
     (tmp_path / "v.mp4").write_bytes(content)
