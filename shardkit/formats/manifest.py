@@ -11,7 +11,8 @@ from typing import Any
 from shardkit.errors import DamagedError, DataError, storage_errors
 from shardkit.formats.schema import Field, fields_from_json
 from shardkit.storage.checksum import crc32c
-from shardkit.storage.store import Store
+from shardkit.storage.store import Store, open_store
+from shardkit.storage.urls import is_url, split_url
 
 MANIFEST = "manifest.json"
 WORK_FOLDER = ".shardkit"
@@ -109,6 +110,12 @@ def parse_manifest(data: bytes, path: str) -> Manifest:
         raise DamagedError(
             f"{path}: the manifest is damaged or was edited: {error}. Restore it from a copy, or convert again."
         ) from error
+
+
+def store_of_shards(store: Store, manifest: Manifest) -> Store:
+    """Where a dataset's shards are read. An index of others' shards may be local while they have URLs."""
+    name = manifest.shards[0].name if manifest.shards else ""
+    return open_store(split_url(name)[0]) if is_url(name) else store
 
 
 def splits_in(store: Store) -> list[str]:

@@ -3,20 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from shardkit.formats.schema import Field
 from shardkit.read.batching import BatchJob, Delivery, PlainJob
 from shardkit.read.clock import IDLE, Clock
 from shardkit.read.dataset import Dataset
 from shardkit.read.fetch import Fetcher
-from shardkit.read.options import IOOptions, thread_count, wants_direct_io
+from shardkit.read.options import IOOptions, cache_settings, thread_count, wants_direct_io
 from shardkit.read.order import Step
-from shardkit.read.prefetch import UNKNOWN_SIZE, Prefetcher, Task
+from shardkit.read.prefetch import UNKNOWN_SIZE, Job, Prefetcher
 from shardkit.read.transforming import TransformedJob, Transformer
 from shardkit.storage.sizes import parse_size
 from shardkit.storage.store import ReadHints
+from shardkit.storage.urls import is_url
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,15 @@ class Reading:
         dataset = self.dataset
         direct = wants_direct_io(self.io, dataset._sample_bytes * len(dataset), self.reads_runs)
         every_payload = all(field.inline or name in self.fields for name, field in dataset.fields.items())
-        return Fetcher(ReadHints(long_lived=True, direct=direct, read_gaps=every_payload), self.io.checksums)
+        hints = ReadHints(
+            long_lived=True,
+            direct=direct,
+            read_gaps=every_payload,
+            read_ahead=self._read_ahead_bytes(),
+            timeout=self.io.timeout,
+            cache=cache_settings(self.io),
+        )
+        return Fetcher(hints, self.io.checksums)
 
     def job(self, step: Step, fetcher: Fetcher, delivery: Delivery) -> BatchJob:
         plan = self.dataset._plan(step.positions, self.fields, step.draw)
@@ -43,24 +51,36 @@ class Reading:
         else:
             job = TransformedJob(step, plan, fetcher, delivery, self.transformer)
         if step.upcoming is not None and len(step.upcoming):
-            job.tasks.insert(0, Task(partial(self._read_ahead, step, fetcher), 0))
+            fetcher.will_need(self.dataset._plan(step.upcoming, self.fields, step.draw).pieces)
         return job
 
-    def _read_ahead(self, step: Step, fetcher: Fetcher) -> None:
-        assert step.upcoming is not None
-        fetcher.will_need(self.dataset._plan(step.upcoming, self.fields, step.draw).pieces)
+    def _read_ahead_bytes(self) -> int:
+        """Runs of remote shards wait in this process's memory, so they take their share of the budget."""
+        is_remote = any(is_url(stored.shard_store.locate()) for stored in self.dataset._stored)
+        return parse_size(self.io.memory, "memory") * 2 // 3 if is_remote and self.reads_runs else 0
+
+
+class Jobs(Protocol):
+    """A Reading, or something that has its jobs done elsewhere."""
+
+    @property
+    def io(self) -> IOOptions: ...
+
+    def fetcher(self) -> Fetcher: ...
+
+    def job(self, step: Step, fetcher: Fetcher, delivery: Delivery) -> Job: ...
 
 
 class ThreadFeed:
     """`take` gives each step with the bytes that it read and its batch."""
 
     def __init__(
-        self, reading: Reading, steps: Iterator[Step], delivery: Delivery, prepare_thread: Callable[[], None]
+        self, reading: Jobs, steps: Iterator[Step], delivery: Delivery, prepare_thread: Callable[[], None]
     ) -> None:
         fetcher, io = reading.fetcher(), reading.io
-        memory = parse_size(io.memory, "memory")
+        memory = parse_size(io.memory, "memory") - fetcher.hints.read_ahead
 
-        def jobs() -> Iterator[BatchJob]:
+        def jobs() -> Iterator[Job]:
             for step in steps:
                 job = reading.job(step, fetcher, delivery)
                 size = 0 if job.size == UNKNOWN_SIZE else job.size

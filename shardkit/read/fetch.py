@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardkit.read.stored import StoredDataset
 
 _LARGEST_SCRATCH = 8 << 20  # Anything larger is freed after use, or each thread would keep its largest sample.
+_TRIES = 3  # For bytes that came over a network or from the cache.
 
 
 class Pieces(NamedTuple):
@@ -27,9 +28,9 @@ class Pieces(NamedTuple):
     checksums: Int64s
     records: Int64s
 
-    def part(self, first: int, stop: int) -> "Pieces":
-        ranges = Ranges(*(column[first:stop] for column in self.ranges))
-        return Pieces(self.stored, ranges, self.checksums[first:stop], self.records[first:stop])
+    def part(self, chosen: slice | Int64s) -> "Pieces":
+        ranges = Ranges(*(column[chosen] for column in self.ranges))
+        return Pieces(self.stored, ranges, self.checksums[chosen], self.records[chosen])
 
     def damaged(self, number: int, cause: str) -> DamagedError:
         return DamagedError(
@@ -47,10 +48,11 @@ class Fetcher:
     """The open readers of one pass over the data, shared by its threads."""
 
     def __init__(self, hints: ReadHints, checksums: bool = True) -> None:
-        self._hints, self._checksums = hints, checksums
+        self.hints, self._checksums = hints, checksums
         self._readers: dict[int, RangeReader] = {}
         self._scratch = {"stored": Scratch(), "decoded": Scratch()}
         self._local = threading.local()
+        self._opening = threading.Lock()
         self._closed = False
 
     @property
@@ -68,15 +70,21 @@ class Fetcher:
         """Read each piece to its start in `out`, and check it there."""
         if not len(starts):
             return
-        clock = self.clock
-        clock.enter("read", pieces)
-        self._reader(pieces.stored).read(pieces.ranges, out, starts)
-        if self._checksums:
+        clock, reader = self.clock, self._reader(pieces.stored)
+        for tries_left in reversed(range(_TRIES)):
+            clock.enter("read", pieces)
+            reader.read(pieces.ranges, out, starts)
+            if not self._checksums:
+                return
             clock.enter("check", pieces)
             data, ends = out.data, starts + pieces.ranges.lengths
             found = [crc32c(data[start:end]) for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-            if found != pieces.checksums.tolist():
-                raise pieces.damaged(int(np.argmax(pieces.checksums != found)), "is damaged: it fails its checksum")
+            if found == pieces.checksums.tolist():
+                return
+            wrong = np.flatnonzero(pieces.checksums != found)
+            pieces, starts = pieces.part(wrong), starts[wrong]
+            if not (reader.may_differ_if_read_again(pieces.ranges) and tries_left):
+                raise pieces.damaged(0, "is damaged: it fails its checksum")
 
     def will_need(self, pieces: Sequence[Pieces]) -> None:
         """Start fetching these pieces, as long runs where several fields lie side by side."""
@@ -95,8 +103,9 @@ class Fetcher:
     def _reader(self, stored: "StoredDataset") -> RangeReader:
         reader = self._readers.get(id(stored))
         if reader is None:
-            # A reader opens nothing until it is used, so the loser of a race needs no closing.
-            reader = self._readers.setdefault(id(stored), stored.reader(self._hints))
+            with self._opening:
+                reader = self._readers.get(id(stored)) or stored.reader(self.hints)
+                self._readers[id(stored)] = reader
             if self._closed:
                 reader.close()
         return reader

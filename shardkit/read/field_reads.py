@@ -12,11 +12,11 @@ from shardkit.formats import codecs
 from shardkit.formats.index import column_name, expand_runs
 from shardkit.formats.schema import Field
 from shardkit.read.fetch import Fetcher, Pieces
-from shardkit.read.selection import Selection
+from shardkit.read.selection import Selection, shifted_dtype
 from shardkit.storage.store import Int64s, Ranges
 
 _ALIGNMENT = 16
-_LARGEST_EXPANSION = 100_000  # No image codec packs more decoded bytes than this into one stored byte.
+LARGEST_EXPANSION = 100_000  # No image codec packs more decoded bytes than this into one stored byte.
 
 
 class FieldReads:
@@ -41,8 +41,8 @@ class FieldReads:
             self.shapes[:, : len(window.size)] = window.size
             self._extents = np.clip(self._full - self._corners, 0, self.shapes)
         self._shifts = None
-        if field.role == "points" and selection.window and len(selection.window.size) == 2:
-            self._shifts = selection.window.corners[:, ::-1]  # A patch's (x, y) pairs count from its corner.
+        if field.role == "points" and selection.window and len(selection.window.size) > 1:
+            self._shifts = selection.window.corners[:, :-3:-1]  # A patch's (x, y) pairs count from its corner.
         self._blocks = self._block_shapes()
         self._plan_pieces(records)
         cut_in_time = window is not None and field.is_video and len(window.size) == 1
@@ -97,7 +97,8 @@ class FieldReads:
         is_whole = shape == self._extents[sample].tolist()
         if self._is_verbatim and is_whole:
             return own.view(self.field.numpy_dtype).reshape(shape)
-        out = (np.empty if is_whole else np.zeros)(shape, self.field.numpy_dtype)
+        dtype = self.field.numpy_dtype if self._shifts is None else shifted_dtype(self.field)
+        out = (np.empty if is_whole else np.zeros)(shape, dtype)
         self._assemble(sample, data, starts, out)
         return out
 
@@ -156,13 +157,13 @@ class FieldReads:
         if self.field.kind == "array":
             decoded = self._blocks[owners].prod(axis=1, dtype=np.float64) * self.field.numpy_dtype.itemsize
             wrong |= (
-                decoded != lengths if self.field.encoding == "raw" else decoded / _LARGEST_EXPANSION > lengths + 1e3
+                decoded != lengths if self.field.encoding == "raw" else decoded / LARGEST_EXPANSION > lengths + 1e3
             )
         if wrong.any() or self._full[~self.present].any():
             raise self._index.damaged(f"it places {self.field.name!r} where it cannot be")
 
     def _pieces_of(self, first: int, stop: int) -> Pieces:
-        return self.pieces.part(self.bounds[first], self.bounds[stop])
+        return self.pieces.part(slice(self.bounds[first], self.bounds[stop]))
 
     def _starts(self, first: int, stop: int, bases: Int64s) -> Int64s:
         """Where each piece goes if every sample's pieces lie end to end from its base."""
@@ -191,7 +192,7 @@ class FieldReads:
             ]
             target, stored = out[tuple(inside)] if inside else out, data[start : start + length]
             if self.field.encoding == "raw":
-                whole = stored.view(out.dtype).reshape(block)
+                whole = stored.view(self.field.numpy_dtype).reshape(block)
             elif target.size == math.prod(block) and target.flags.c_contiguous:
                 self._decode(piece, stored, target)
                 continue

@@ -1,11 +1,13 @@
 """Settings that change a Loader's speed, never its results."""
 
+import os
 from dataclasses import dataclass
 from typing import Literal
 
 from shardkit.errors import UsageError, check_choice, whole_number
 from shardkit.storage.machine import available_memory, usable_cores
 from shardkit.storage.sizes import parse_size
+from shardkit.storage.store import CacheSettings
 
 _FEWEST_THREADS = 8  # An SSD needs about this many requests at once, however few the cores.
 _MOST_THREADS = 16  # Beyond this the threads mostly wait for the GIL.
@@ -24,6 +26,10 @@ class IOOptions:
     """The most that batches read ahead may take. Two batches are always allowed."""
     page_cache: bool | Literal["auto"] = "auto"
     """False reads by direct IO where that works. "auto" does so when the dataset would not fit in memory."""
+    cache_dir: str | os.PathLike[str] | None = None
+    """A local folder that keeps what is read from a URL, for later epochs and the host's other ranks."""
+    cache_size: int | str | None = None
+    """The most that the folder may hold. By default half of its disk's free space."""
     checksums: bool = True
     timeout: float | None = 300.0
     """Seconds without any progress after which the Loader raises. None waits for ever."""
@@ -33,6 +39,10 @@ class IOOptions:
             whole_number("threads", self.threads)
         whole_number("processes", self.processes, least=0)
         parse_size(self.memory, "memory")
+        if self.cache_size is not None:
+            parse_size(self.cache_size, "cache_size")
+            if self.cache_dir is None:
+                raise UsageError("cache_size limits the local cache, which is off. Give cache_dir too.")
         check_choice("page_cache", self.page_cache, ("auto", True, False))
         if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise UsageError(f"timeout must be a number of seconds above 0, or None, not {self.timeout!r}.")
@@ -40,6 +50,13 @@ class IOOptions:
 
 def thread_count(io: IOOptions) -> int:
     return io.threads or min(max(usable_cores(), _FEWEST_THREADS), _MOST_THREADS)
+
+
+def cache_settings(io: IOOptions) -> CacheSettings | None:
+    if io.cache_dir is None:
+        return None
+    size = None if io.cache_size is None else parse_size(io.cache_size, "cache_size")
+    return CacheSettings(os.path.abspath(os.path.expanduser(io.cache_dir)), size)
 
 
 def wants_direct_io(io: IOOptions, dataset_bytes: int, reads_runs: bool) -> bool:

@@ -1,13 +1,14 @@
 """A dataset's directory, opened."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from shardkit.errors import DamagedError, DataError
 from shardkit.formats.index import NAME, POSITION_OF_RECORD, RECORD_AT_POSITION, Index
-from shardkit.formats.manifest import Manifest, read_manifest
+from shardkit.formats.manifest import Manifest, read_manifest, store_of_shards
 from shardkit.read.dataset import Dataset
 from shardkit.read.selection import Selection
 from shardkit.storage.store import Int64s, RangeReader, ReadHints, Store, open_store
@@ -34,6 +35,7 @@ class StoredDataset(Dataset):
         self.classes = None if manifest.classes is None else list(manifest.classes)
         self.shard_sizes = np.array([shard.size for shard in manifest.shards], np.int64)
         self._shard_names = [shard.name for shard in manifest.shards]
+        self.shard_store = store_of_shards(store, manifest)
         self._shard_ends = np.cumsum([shard.samples for shard in manifest.shards], dtype=np.int64)
         self._count = manifest.samples
         self._identity = manifest.id
@@ -54,13 +56,15 @@ class StoredDataset(Dataset):
         return np.searchsorted(self._shard_ends, records, side="right")
 
     def shard_path(self, number: int) -> str:
-        return self.store.locate(self._shard_names[number])
+        return self.shard_store.locate(self._shard_names[number])
 
     def name_of(self, record: int) -> str:
         return self.index.values(NAME, np.array([record]))[0]
 
     def reader(self, hints: ReadHints) -> RangeReader:
-        return self.store.reader(self._shard_names, self.shard_sizes.tolist(), hints)
+        if hints.cache is not None:
+            hints = replace(hints, cache=replace(hints.cache, key=self._identity))
+        return self.shard_store.reader(self._shard_names, self.shard_sizes.tolist(), hints)
 
     def _locate(self, positions: Int64s, draw: int) -> list[Selection]:
         return [Selection(self, np.arange(len(positions)), self._look_up(RECORD_AT_POSITION, positions))]

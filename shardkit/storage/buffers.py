@@ -15,7 +15,7 @@ _HUGE_PAGE = 2 << 20
 _SMALLEST_POOLED = 64 << 10  # The allocator already reuses smaller blocks.
 
 
-def allocate(size: int, for_direct_io: bool = False) -> mmap.mmap:
+def allocate(size: int, for_direct_io: bool = False, huge_pages: bool = True) -> mmap.mmap:
     """Page-aligned private memory, in huge pages where the system has them."""
     if not hasattr(mmap, "MAP_PRIVATE"):
         return mmap.mmap(-1, size)
@@ -24,7 +24,7 @@ def allocate(size: int, for_direct_io: bool = False) -> mmap.mmap:
         if for_direct_io:  # A fork during a direct read into private memory can corrupt it.
             memory.madvise(mmap.MADV_DONTFORK)
         if size >= _HUGE_PAGE:
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return memory
 
 

@@ -3,8 +3,6 @@
 import errno
 import mmap
 import os
-import re
-import secrets
 import stat
 import sys
 import tempfile
@@ -16,10 +14,7 @@ import numpy as np
 
 from shardkit.errors import storage_errors
 from shardkit.storage.local_reader import LocalReader
-from shardkit.storage.store import ByteView, RangeReader, ReadHints, Store
-
-TEMPORARY_NAME = re.compile(r"\.(?P<final>.+)\.[0-9a-f]{16}\.partial")
-"""What `publish` leaves behind if its process is killed."""
+from shardkit.storage.store import ByteView, RangeReader, ReadHints, Store, temporary_name
 
 _SMALLEST_MAPPED = 1 << 20  # A mapping holds a descriptor, which a small file is not worth.
 _WRITE_BUFFER = 128 << 10
@@ -65,8 +60,7 @@ class LocalStore(Store):
 
     @contextmanager
     def publish(self, name: str) -> Iterator[IO[bytes]]:
-        # Each attempt has its own name, so a rerun cannot race a writer that outlived its parent.
-        temporary = self.locate(f".{name}.{secrets.token_hex(8)}.partial")
+        temporary = self.locate(temporary_name(name))
         try:
             with storage_errors(self.locate(name), "write"):
                 os.makedirs(self.path, exist_ok=True)

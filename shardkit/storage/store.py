@@ -1,6 +1,8 @@
 """A directory of files, wherever it lives."""
 
 import os
+import re
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -10,7 +12,17 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkit.storage.urls import is_url, local_path
+
 Int64s = NDArray[np.int64]
+
+TEMPORARY_NAME = re.compile(r"\.(?P<final>.+)\.[0-9a-f]{16}\.partial")
+"""What `publish` leaves behind if its process is killed."""
+
+
+def temporary_name(name: str) -> str:
+    """Each attempt has its own, so that a rerun cannot race a writer that outlived its parent."""
+    return f".{name}.{secrets.token_hex(8)}.partial"
 
 
 class Ranges(NamedTuple):
@@ -19,6 +31,14 @@ class Ranges(NamedTuple):
     files: Int64s
     offsets: Int64s
     lengths: Int64s
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    folder: str
+    size: int | None
+    key: str = ""
+    """Names the files' content."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +51,12 @@ class ReadHints:
     """Whether to bypass the page cache, where the file system allows it."""
     read_gaps: bool = True
     """Whether the bytes between two nearby ranges may be read, to save a request."""
+    read_ahead: int = 0
+    """How many bytes of remote files may wait in memory after `will_need`."""
+    timeout: float | None = None
+    """The seconds within which a stalled request should have been tried again."""
+    cache: CacheSettings | None = None
+    """Where to keep a copy of remote files."""
 
 
 class RangeReader(ABC):
@@ -43,6 +69,10 @@ class RangeReader(ABC):
     @abstractmethod
     def will_need(self, ranges: Ranges) -> None:
         """Start fetching ranges that are about to be read in pieces."""
+
+    def may_differ_if_read_again(self, ranges: Ranges) -> bool:
+        """Forget any copy of ranges that arrived damaged, and say whether another read is worth trying."""
+        return False
 
     @abstractmethod
     def close(self) -> None:
@@ -104,7 +134,12 @@ class Store(ABC):
 
 
 def open_store(location: str | os.PathLike[str]) -> Store:
-    """The store at a path."""
+    """The store at a path or an fsspec URL."""
+    location = os.fspath(location)
+    if is_url(location):
+        from shardkit.storage.remote import RemoteStore
+
+        return RemoteStore(location)
     from shardkit.storage.local import LocalStore
 
-    return LocalStore(location)
+    return LocalStore(local_path(location))

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from shardkit.errors import DamagedError, DataError, UsageError, storage_errors
 from shardkit.formats.manifest import MANIFEST, WORK_FOLDER, Manifest, read_manifest, splits_in
-from shardkit.storage.local import TEMPORARY_NAME
-from shardkit.storage.store import Store
+from shardkit.storage.store import TEMPORARY_NAME, Store
 from shardkit.write.local_output import LOCK, remove_if_empty
 from shardkit.write.plan import OWN_NAME, PLAN, Plan, generation_of, load_plan
 

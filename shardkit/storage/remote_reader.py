@@ -1,0 +1,141 @@
+"""Ranges of remote files: joined where they lie close, requested together, and fetched ahead into memory."""
+
+import threading
+from bisect import bisect_right, insort
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.errors import StorageError
+from shardkit.storage.endpoint import STALL_SECONDS, Endpoint
+from shardkit.storage.spans import join_ranges
+from shardkit.storage.store import Int64s, RangeReader, Ranges, ReadHints
+
+_MAX_GAP = 16 << 10  # A request costs far more than this many bytes.
+_MAX_SPAN = 8 << 20
+_by_offset = attrgetter("offset")
+
+
+@dataclass(eq=False)
+class _Span:
+    """One request, and how many ranges are still to be copied out of it."""
+
+    file: int
+    offset: int
+    length: int
+    unread: int
+    born: int = 0
+    reply: Future[bytes] = field(init=False)
+
+
+class RemoteReader(RangeReader):
+    def __init__(self, endpoint: Endpoint, url_of: Callable[[int], str], sizes: Sequence[int], hints: ReadHints):
+        self._endpoint, self._url_of, self._sizes = endpoint, url_of, sizes
+        self._max_gap, self._room = _MAX_GAP if hints.read_gaps else 0, hints.read_ahead
+        # Several attempts must fit in the time after which the consumer gives up.
+        self._stall = min(STALL_SECONDS, hints.timeout / 8) if hints.timeout else STALL_SECONDS
+        self._lock = threading.RLock()
+        self._ahead: defaultdict[int, list[_Span]] = defaultdict(list)
+        """By file, in order of offset."""
+        self._by_age: dict[_Span, None] = {}
+        self._held = self._consumed = 0
+        self._pending: set[Future[bytes]] = set()
+        self._closed = False
+
+    def read(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> None:
+        files, offsets, lengths, places = (column.tolist() for column in (*ranges, starts))
+        spans = self._take_ahead(files, offsets, lengths)
+        lacking = np.array([number for number, span in enumerate(spans) if span is None], np.int64)
+        requested = []
+        for span, members in self._joined(Ranges(*(column[lacking] for column in ranges))):
+            requested.append(self._request(span))
+            for member in lacking[members].tolist():
+                spans[member] = span
+        target = out.data
+        try:
+            for span, offset, length, start in zip(spans, offsets, lengths, places, strict=True):
+                assert span is not None
+                data = memoryview(span.reply.result())
+                target[start : start + length] = data[offset - span.offset : offset - span.offset + length]
+        except CancelledError:
+            raise StorageError("The reader was closed during a read.") from None
+        finally:
+            for reply in requested:
+                reply.cancel()
+
+    def will_need(self, ranges: Ranges) -> None:
+        with self._lock:
+            # What a resume or an overlap of clips leaves unread would otherwise fill the room for good.
+            while self._by_age and self._consumed - (oldest := next(iter(self._by_age))).born > self._room:
+                self._drop(oldest)
+            for span, _ in self._joined(ranges):
+                if self._held + span.length <= self._room:
+                    self._request(span)
+                    span.born, self._by_age[span] = self._consumed, None
+                    self._held += span.length
+                    insort(self._ahead[span.file], span, key=_by_offset)
+
+    def may_differ_if_read_again(self, ranges: Ranges) -> bool:
+        with self._lock:
+            for span in set(self._take_ahead(*(column.tolist() for column in ranges))):
+                if span in self._by_age:
+                    self._drop(span)
+        return True
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._ahead.clear()
+            self._by_age.clear()
+            pending = list(self._pending)
+        for reply in pending:
+            reply.cancel()
+
+    def request(self, file: int, offset: int, length: int) -> Future[bytes]:
+        """Start fetching one range. Closing the reader cancels it."""
+        work = self._endpoint.get(self._url_of(file), offset, length, self._sizes[file], self._stall)
+        reply = self._endpoint.submit(work)
+        self._pending.add(reply)
+        reply.add_done_callback(self._pending.discard)
+        if self._closed:
+            reply.cancel()
+        return reply
+
+    def _request(self, span: _Span) -> Future[bytes]:
+        span.reply = self.request(span.file, span.offset, span.length)
+        return span.reply
+
+    def _joined(self, ranges: Ranges) -> Iterator[tuple[_Span, Int64s]]:
+        if not len(ranges.files):
+            return
+        spans = join_ranges(ranges, self._max_gap, _MAX_SPAN)
+        columns = (*spans.ranges, spans.bounds[:-1], spans.bounds[1:])
+        for file, offset, length, first, stop in zip(*(column.tolist() for column in columns), strict=True):
+            yield _Span(file, offset, length, stop - first), spans.order[first:stop]
+
+    def _take_ahead(self, files: list[int], offsets: list[int], lengths: list[int]) -> list[_Span | None]:
+        """For each range, the span fetched ahead that holds it, if any. A span is let go with its last range."""
+        found: list[_Span | None] = [None] * len(files)
+        if not self._by_age:
+            return found
+        with self._lock:
+            self._consumed += sum(lengths)
+            for number, (file, offset, length) in enumerate(zip(files, offsets, lengths, strict=True)):
+                spans = self._ahead[file]
+                at = bisect_right(spans, offset, key=_by_offset)
+                if at and offset + length <= (span := spans[at - 1]).offset + span.length:
+                    found[number] = span
+                    span.unread -= 1
+                    if not span.unread:
+                        self._drop(span)
+        return found
+
+    def _drop(self, span: _Span) -> None:
+        self._ahead[span.file].remove(span)
+        del self._by_age[span]
+        self._held -= span.length

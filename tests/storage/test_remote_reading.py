@@ -1,0 +1,139 @@
+import multiprocessing
+import pickle
+import random
+import traceback
+
+import pytest
+import torch
+
+import shardkit
+from shardkit.storage import endpoint
+from shardkit.storage.store import open_store
+from shardkit.torch import IOOptions, Loader
+from tests.datasets import write_numbered
+from tests.webserver import WebServer
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setattr(endpoint, "_FIRST_PAUSE", 0.002)
+    write_numbered(tmp_path / "a set", [70, 1, 0, 49], width=4000)
+    with WebServer(tmp_path) as running:
+        running.dataset = f"{running.url}/a%20set"
+        yield running
+
+
+def epoch(dataset, batch_size=8, **options):
+    """The positions of an epoch, whose values must be right."""
+    seen = []
+    for batch in Loader(dataset, batch_size, **options):
+        assert torch.equal(batch["x"], batch["__index__"][:, None].expand_as(batch["x"]))
+        seen += batch["__index__"].tolist()
+    return seen
+
+
+def on_shards(choose):
+    return lambda path: choose() if "shard-" in path else None
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "blocks", "stored"])
+def test_a_url_gives_the_batches_of_its_folder(server, shuffle):
+    assert epoch(server.dataset, shuffle=shuffle) == epoch(server.folder / "a set", shuffle=shuffle)
+
+
+def test_a_remote_dataset_survives_pickling_and_forking(server):
+    dataset = pickle.loads(pickle.dumps(shardkit.open(server.dataset)))
+    assert dataset[70]["x"][-1] == 70
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+    child = context.Process(target=lambda: results.put(int(dataset[99]["x"][0])))
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+    assert results.get() == 99
+
+
+def test_ranks_together_fetch_the_dataset_once_in_long_runs(server):
+    write_numbered(server.folder / "large", [1500, 1500, 1120], width=250)
+    size = shardkit.open(server.folder / "large").manifest.size
+    seen = [epoch(f"{server.url}/large", 32, shuffle="blocks", rank=rank, world_size=3) for rank in range(3)]
+    assert sorted(position for own in seen for position in own) == list(range(4120))
+    assert server.shard_bytes() < 1.1 * size
+    assert len(server.sent) < 4120 / 10
+
+
+def test_a_large_index_is_fetched_only_where_it_is_used(server, monkeypatch):
+    monkeypatch.setattr("shardkit.storage.remote._LARGEST_FETCHED_WHOLE", 0)
+    monkeypatch.setattr("shardkit.formats.columns._CHECKED_AT_ONCE", 1)
+    write_numbered(server.folder / "many", [20_000], width=1)
+    assert shardkit.open(f"{server.url}/many")[12_345]["x"] == 12_345
+    fetched = sum(size for path, size in server.sent if "index" in path)
+    assert fetched < (server.folder / "many" / "index.bin").stat().st_size / 4
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_passing_faults_leave_the_epoch_right(server, shuffle):
+    faults, chance = ["503", "reset", "short", "stall", "flip", "shift"], random.Random(0)
+    server.fault = on_shards(lambda: faults.pop(chance.randrange(len(faults))) if faults else None)
+    assert sorted(epoch(server.dataset, 30, shuffle=shuffle, io=IOOptions(timeout=8))) == list(range(120))
+    assert len(faults) < 4
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("503", "answered 503"),
+        ("403", "credentials"),
+        ("reset", "Check the connection"),
+        ("short", "Check the connection"),
+        ("stall", "did not answer in time"),
+        ("flip", r"sample 's\d+' is damaged"),
+        ("shift", "another range"),
+        ("whole", "ignores Range"),
+    ],
+)
+def test_a_lasting_fault_is_named_with_no_credential(server, fault, cause):
+    server.fault = on_shards(lambda: fault)
+    url = server.dataset.replace("://", "://ann:" + "hun" + "ter2@") + "?token=" + "ses" + "ame"
+    with pytest.raises(shardkit.ShardkitError, match=rf"shard-0000\d\.tar.*{cause}") as raised:
+        epoch(url, shuffle=True, io=IOOptions(timeout=4))
+    shown = "".join(traceback.format_exception(raised.value))
+    assert "hunter2" not in shown
+    assert "sesame" not in shown
+    assert all(path.endswith("?token=sesame") for path, _ in server.sent)
+
+
+def test_a_missing_or_cut_remote_shard_is_named(server):
+    shard = server.folder / "a set" / "shard-00003.tar"
+    shard.write_bytes(shard.read_bytes()[:100_000])
+    with pytest.raises(shardkit.DamagedError, match=r"shard-00003\.tar: the file has 100,000 bytes"):
+        epoch(server.dataset)
+    shard.unlink()
+    with pytest.raises(shardkit.StorageError, match=r"shard-00003\.tar.*does not exist"):
+        epoch(server.dataset)
+
+
+def test_wrong_urls_get_one_message(server):
+    with pytest.raises(shardkit.DataError, match="no dataset here"):
+        shardkit.open(f"{server.url}/nothing")
+    with pytest.raises(shardkit.UsageError, match="fsspec cannot reach it"):
+        shardkit.open("nonsense://bucket/data")
+    with pytest.raises(shardkit.UsageError, match="read-only"), open_store(server.url).publish("file"):
+        pass
+
+
+def test_a_backend_that_is_not_asynchronous_publishes_whole_or_not_at_all(tmp_path):
+    store = open_store(f"memory://{tmp_path.name}/out")
+    with pytest.raises(KeyError), store.publish("lost") as file:
+        file.write(b"half")
+        raise KeyError
+    with store.child("inner").publish("kept") as file:
+        file.write(b"0123456789")
+        assert store.entries() in ({}, {"inner": None})
+        assert store.child("inner").size("kept") is None
+    assert store.entries() == {"inner": None}
+    with store.child("inner").open("kept") as file:
+        file.seek(-4, 2)
+        assert file.read() == b"6789"
+    store.child("inner").delete("kept")
+    assert store.child("inner").entries() == {}
