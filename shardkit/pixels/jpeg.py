@@ -29,7 +29,8 @@ _SCAN, _APP1, _APP2 = 0xDA, 0xE1, 0xE2
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _PICTURE_LIST = 0xB002
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST|inconsistent progression", re.I)
-_SPARE_RESOLUTION = 2  # Decoding at twice the target keeps the mean error well under half a grey level.
+# Reduced decoding keeps this many times the target. At 2, photographs were off by over half a grey level on average.
+_SPARE_RESOLUTION = 2.75
 
 
 class Jpeg(Picture):

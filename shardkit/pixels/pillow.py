@@ -25,7 +25,7 @@ _PLAIN_MODES = {
     "RGBa": "RGBA",
     "CMYK": "CMYK",
 }
-_PLUGIN_MODULES = {"Dib": "Bmp", "Jpeg2k": "Jpeg2K"}
+_PLUGIN_MODULES = {"Dib": "Bmp"}
 _lock = threading.Lock()
 _overrides: dict[str, tuple[int, Any]] = {}
 
@@ -121,7 +121,7 @@ class Jpeg2000(PillowPicture):
     """Those of the depths that Pillow passes on unchanged."""
 
     def __init__(self, data: bytes) -> None:
-        super().__init__(open_as("Jpeg2k", data))
+        super().__init__(open_as("Jpeg2K", data))
         depth = data[data.index(b"\xff\x4f\xff\x51") + 42]  # The first channel's bits less one, plus 128 if signed.
         if depth + 1 != 8 * self.dtype.itemsize:
             raise BadSampleError(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from shardkit.errors import DataError, UsageError
 from shardkit.formats.schema import Field, Role
+from shardkit.write.carrying import carried_field
 from shardkit.write.pixel_fields import Intake, id_dtype, infer_image, infer_mask, pixel_dtype
 from shardkit.write.pixel_options import PixelOptions
 from shardkit.write.plain_fields import infer_plain, infer_points
@@ -39,10 +40,12 @@ def infer_fields(
         check_mask_options(options, roles)
     intakes = _intakes(options, roles, usable, earlier_intakes)
     fields = []
+    stored = {name for name, field in declared.items() if field.is_video}  # These bring their times, or have none.
     for name in names:
         role, before = roles.get(name), earlier.get(name)
         if role == "image":
-            fields.append(infer_image(name, seen[name], intakes[name], options))
+            image = infer_image(name, seen[name], intakes[name], options)
+            fields.append(carried_field(image, declared.get(name), before, options))
         elif role == "mask":
             fields.append(infer_mask(name, usable[name], intakes[name], options))
         elif before is not None and before.role == role and (role is None or not options.geometry.axes):
@@ -51,7 +54,7 @@ def infer_fields(
             fields.append(infer_points(name, usable[name], moved=options.geometry.axes > 0))
         else:
             fields.append(infer_plain(name, usable[name], declared.get(name)))
-        if name in seen and seen[name].form == "video" and times_name(name) not in names:
+        if name in seen and seen[name].form == "video" and times_name(name) not in names and name not in stored:
             fields.append(Field(times_name(name), "array", "float64", (None,)))
     return tuple(fields), intakes
 

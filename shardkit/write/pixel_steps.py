@@ -248,7 +248,8 @@ class PixelSteps:
         return data, self._moments(decoded)
 
     def _moments(self, pixels: NDArray[Any]) -> NDArray[np.float64]:
-        return moments.measure(pixels, self.options.window)
+        how = self.field.normalization
+        return moments.measure(pixels, (how.low, how.high) if how and how.clip else None)
 
     def _normalized(self, pixels: NDArray[Any]) -> NDArray[Any]:
         how = self.field.normalization

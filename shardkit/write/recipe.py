@@ -14,6 +14,8 @@ from shardkit.formats.schema import Field
 from shardkit.pixels import moments
 from shardkit.pixels.geometry import Layout
 from shardkit.sources.protocol import Sample, Video
+from shardkit.sources.shard_values import StoredValue
+from shardkit.write.carrying import copied
 from shardkit.write.inference import infer_fields, times_name
 from shardkit.write.pixel_fields import Intake
 from shardkit.write.pixel_options import PixelOptions
@@ -89,7 +91,9 @@ class Recipe:
         for field in self._ordered.values():
             value = sample.get(field.name)
             try:
-                if value is not None and (simple := plain(value)) is not None:
+                if isinstance(value, StoredValue):
+                    self._store_again(field, value, record, pictures, spool)
+                elif value is not None and (simple := plain(value)) is not None:
                     self._store(field, simple, record, pictures, spool)
             except BaseException as error:
                 record.close()
@@ -119,8 +123,24 @@ class Recipe:
             if field.role == "mask" and pictures:
                 self._check_alignment(field, stored, pictures)
             pictures[field.name] = stored
-            if isinstance(value, Video) and (times := self._ordered.get(times_name(field.name))):
+            times = self._ordered.get(times_name(field.name)) if isinstance(value, Video) else None
+            if times is not None and times.kind == "array":  # A field of the source's own then replaces these.
                 store_plain(times, np.array(stored.times, times.dtype), record)
+
+    def _store_again(
+        self,
+        field: Field,
+        value: StoredValue,
+        record: Record,
+        pictures: dict[str, Stored],
+        spool: Callable[[], IO[bytes]],
+    ) -> None:
+        if (payload := copied(field, value, self.options, spool)) is not None:
+            record.payloads[field.name], record.measures[field.name] = payload, value.measures
+            return
+        self._store(field, value.unpacked(), record, pictures, spool)
+        if field.name in record.measures and value.measures.original_size:
+            record.measures[field.name].original_size = value.measures.original_size
 
     def _layout_for_points(self, pictures: Mapping[str, Stored]) -> Layout | None:
         if not self.options.geometry.axes:

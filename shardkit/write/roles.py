@@ -108,23 +108,28 @@ def _stack_axes(shape: tuple[int, ...], axes: str) -> str:
 
 
 def _guess_axes(image: Sighting, mask: Sighting | None, three_dimensional: bool) -> str | None:
-    shape = image.shape
-    first_is_short, last_is_short = shape[0] <= _MOST_CHANNELS, shape[-1] <= _MOST_CHANNELS
+    shape, before = image.shape, image.shape_before
     if len(shape) == 2:
         return "hw"
-    if len(shape) == 3 and (three_dimensional or image.is_volume):
+    if len(shape) == 3 and three_dimensional:
         return "dhw"
     spatial = "dhw"[1 - len(shape) :]
-    if first_is_short != last_is_short and not (len(shape) == 4 and first_is_short and shape[1] <= _MOST_CHANNELS):
-        return f"{spatial}c" if last_is_short else f"c{spatial}"
-    if image.form == "pixels" or (len(shape) == 4 and last_is_short):
-        return f"{spatial}c"
-    if mask is None:
-        return None
-    size = mask.shape[:-1] if mask.axes else mask.shape
-    options = {f"{spatial}c": shape[:-1], f"c{spatial}": shape[1:]} | ({} if first_is_short else {"dhw": shape})
-    fitting = [axes for axes, wanted in options.items() if wanted == size and len(axes) == len(shape)]
-    return fitting[0] if len(fitting) == 1 else None
+    last, first = f"{spatial}c", f"c{spatial}"
+    if shape[-1] <= _MOST_CHANNELS < shape[0] or (len(shape) == 4 and shape[-1] <= _MOST_CHANNELS):
+        return last
+    if shape[0] <= _MOST_CHANNELS < shape[-1] and (len(shape) == 3 or shape[1] > _MOST_CHANNELS):
+        return first
+    # The lengths alone leave it open. A transform keeps the number of channels, and a mask the size.
+    fitting = []
+    if before:
+        channels = {last: shape[-1], first: shape[0]} if len(before) == len(shape) else {}
+        channels |= {"dhw": 1} if (len(before), len(shape)) == (4, 3) else {}
+        fitting = [axes for axes, count in channels.items() if count == before[-1]]
+    if mask is not None and len(fitting) != 1:
+        size = mask.shape[:-1] if mask.axes and mask.axes.endswith("c") else mask.shape
+        sizes = {last: shape[:-1], first: shape[1:]} | ({"dhw": shape} if len(shape) == 3 else {})
+        fitting = [axes for axes, wanted in sizes.items() if wanted == size]
+    return last if before == shape else fitting[0] if len(fitting) == 1 else None
 
 
 def mask_axes(name: str, mask: Sighting, partner: str | None, options: PixelOptions) -> str:

@@ -33,7 +33,8 @@ class Sighting:
     """Of text and JSON, in bytes."""
     has_files: bool = False
     """Whether there are bytes for --encode original to keep."""
-    is_volume: bool = False
+    shape_before: tuple[int, ...] = ()
+    """Of the picture that a transform made this array from."""
     failure: BadSampleError | None = None
     """Why nothing but the form is known."""
 
@@ -79,7 +80,7 @@ def _sight(origin: str, name: str, value: Any, options: PixelOptions) -> Sightin
     if isinstance(value, Volume):
         return Sighting(origin, "volume", array_of(value).dtype, value.voxels.shape, "dhwc")
     if isinstance(value, Pixels):
-        return Sighting(origin, "pixels", value.array.dtype, value.array.shape, is_volume=value.is_volume)
+        return Sighting(origin, "pixels", value.array.dtype, value.array.shape, shape_before=value.shape_before())
     if has_role and isinstance(value, list):
         with suppress(BadSampleError):
             value = array_of(value)

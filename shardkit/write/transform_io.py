@@ -1,15 +1,17 @@
 """What the user's `transform=` is given, and how its result keeps the roles."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from shardkit.errors import BadSampleError, ShardkitError
 from shardkit.pixels.color import recolor
-from shardkit.pixels.decode import open_picture
+from shardkit.pixels.decode import open_picture, read_header
 from shardkit.pixels.picture import ids_of
 from shardkit.sources.protocol import ImageFile, Sample, Volume
+from shardkit.sources.shard_values import StoredValue
 from shardkit.write.pixel_options import PixelOptions
 from shardkit.write.roles import is_mask
 from shardkit.write.sightings import located
@@ -31,6 +33,8 @@ def decoded_for_transform(sample: Sample, options: PixelOptions, origin: str) ->
 
 
 def _decoded(value: Any, mask: bool, options: PixelOptions) -> Any:
+    if isinstance(value, StoredValue):
+        value, mask = value.unpacked(), value.field.role == "mask"
     # A mask in colours comes as it is, for the transform to turn into ids.
     if isinstance(value, ImageFile):
         if mask:
@@ -56,5 +60,11 @@ def with_pictures_marked(result: Sample, loaded: Sample, origin: str) -> Sample:
             except ShardkitError as error:
                 raise located(error, origin, name, None) from error
             if isinstance(after, np.ndarray) and 2 <= after.ndim <= 4:
-                marked[name] = Pixels(after, is_volume=isinstance(before, Volume))
+                marked[name] = Pixels(after, partial(_shape_of, before))
     return marked
+
+
+def _shape_of(picture: Any) -> tuple[int, ...]:
+    if isinstance(picture, ImageFile):
+        return read_header(picture.data).shape
+    return picture.voxels.shape if isinstance(picture, Volume) else (*picture.size[::-1], len(picture.getbands()))

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from shardkit.errors import BadSampleError, DataError
 from shardkit.pixels.decode import check_size, open_picture
 from shardkit.pixels.picture import Picture, decoding
 from shardkit.sources.protocol import ImageFile, Video, Volume
+from shardkit.sources.shard_values import StoredValue
 
 _AS_THEY_ARE = (int, float, complex, str, bytes, list, dict, ImageFile, Volume, Video, type(None))
 
@@ -23,7 +24,8 @@ class Pixels:
     """An array that is an image or mask, because it was one before the user's transform."""
 
     array: NDArray[Any]
-    is_volume: bool
+    shape_before: Callable[[], tuple[int, ...]]
+    """(H, W, C) or (D, H, W, C). A hint at the axes, wanted of the first samples only."""
 
 
 def is_pillow_image(value: Any) -> bool:
@@ -34,6 +36,8 @@ def plain(value: Any) -> Any:
     """Tensors as native-order arrays, 0-d arrays as scalars, and arrays of text as lists."""
     if isinstance(value, (*_AS_THEY_ARE, Pixels)) or is_pillow_image(value):
         return value
+    if isinstance(value, StoredValue):
+        return value.unpacked()
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     if isinstance(value, tuple):

@@ -209,13 +209,13 @@ def test_too_many_pixels_are_refused_from_the_header():
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize(("target", "factor"), [(100, 2), (50, 4), (25, 8)])
+@pytest.mark.parametrize(("target", "factor"), [(120, 2), (60, 4), (30, 8)])
 def test_reduced_decoding_stays_close_and_in_place(orientation, target, factor):
-    data = saved(photo(409, 545), "JPEG", orientation, quality=92)
+    data = saved(photo(665, 801), "JPEG", orientation, quality=92)
     picture = open_picture(data)
     layout = Geometry(target, (target, target)).layout(picture.size)
     pixels, extent = picture.reduced("rgb", layout.resized)
-    assert min(pixels.shape[:2]) == -(-409 // factor)
+    assert min(pixels.shape[:2]) == -(-665 // factor)
     expected = resized_and_cropped(by_pillow(data), target, (target, target))
     assert mean_error(layout.image(pixels, extent=extent), expected) < 0.5
 

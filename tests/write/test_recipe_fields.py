@@ -10,9 +10,9 @@ from PIL import Image
 
 from shardkit.errors import BadSampleError, DataError, UsageError
 from shardkit.formats.schema import Field
-from shardkit.sources.protocol import ImageFile
+from shardkit.sources.protocol import ImageFile, Volume
 from shardkit.write.recipe import Recipe, decoded_for_transform, with_pictures_marked
-from tests.pictures import photo
+from tests.pictures import photo, tiff
 from tests.write.recipes import converted, field_of, file_of, recipe_for, record_of, stored
 
 
@@ -178,3 +178,24 @@ def test_a_transform_gets_arrays_and_its_result_keeps_the_roles():
     found = converted(result)
     assert (found["image"][1:] == pixels[1:]).all() and not found["image"][0].any() and not source.any()
     np.testing.assert_array_equal(found["mask"], pixels[..., 0] > 100)
+
+
+@pytest.mark.parametrize(
+    ("layout", "change", "shape"),
+    [
+        ("bands", lambda x: x[1:], (8, 10, 7)),
+        ("bands", lambda x: x.transpose(2, 0, 1), (9, 10, 7)),
+        ("pages", lambda x: x[..., 0], (9, 10, 7, 1)),
+        ("volume", lambda x: x[4], (10, 7, 1)),
+    ],
+)
+def test_axes_after_a_transform_are_told_from_those_before(layout, change, shape):
+    values = np.zeros((9, 10, 7), np.float32)
+    pictures = {
+        "bands": ImageFile("x.tif", tiff(values, planarconfig="contig", photometric="minisblack")),
+        "pages": ImageFile("x.tif", tiff(values)),
+        "volume": Volume("x.nii", values[..., None]),
+    }
+    loaded = {"x": pictures[layout]}
+    decoded = decoded_for_transform(loaded, recipe_for({"a": 1}).options, "origin")
+    assert converted(with_pictures_marked({"x": change(decoded["x"])}, loaded, "origin"))["x"].shape == shape
