@@ -17,7 +17,7 @@ from shardkit.read.fetch import Fetcher
 from shardkit.read.permutation import view_draw
 from shardkit.read.plan import Plan
 from shardkit.read.sample import Sample
-from shardkit.read.selection import Selection
+from shardkit.read.selection import ClipLengths, Selection
 from shardkit.storage.store import Int64s, ReadHints
 
 if TYPE_CHECKING:
@@ -96,7 +96,8 @@ class Dataset(ABC):
             values = [sample[name] for positions in self._runs() for sample in self._samples(positions, fields)]
             is_regular = field.kind == "array" and field.is_fixed and not field.optional and values
             return np.stack(values) if is_regular else _objects(values)
-        blocks, presence = [], []
+        blocks = []
+        presence: list[NDArray[np.bool_]] = []
         for positions in self._runs():
             plan = self._plan(positions, fields)
             blocks.append(_objects(held) if isinstance(held := plan.inline[name], list) else held)
@@ -163,6 +164,7 @@ class Dataset(ABC):
         for name in names:
             if name not in self.fields:
                 raise UsageError(f"The dataset has no field {name!r}. Its fields are: {', '.join(self.fields)}.")
+        names += [key for name in names if isinstance(self.fields.get(key := f"{name}_length"), ClipLengths)]
         return {name: self.fields[name] for name in names}
 
     def _checked(self, positions: Int64s) -> Int64s:

@@ -1,6 +1,8 @@
 """Boxes cut from images or volumes and their masks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -8,9 +10,10 @@ from numpy.typing import NDArray
 
 from shardkit.errors import UsageError, whole_number
 from shardkit.formats.index import column_name
+from shardkit.formats.schema import Field
 from shardkit.read.dataset import Dataset
 from shardkit.read.permutation import below, derive_key, uniform
-from shardkit.read.selection import Selection
+from shardkit.read.selection import Selection, shifted_dtype
 from shardkit.read.windows import Windows
 from shardkit.storage.store import Int64s
 
@@ -18,7 +21,9 @@ _WHETHER_CENTRED, _WHICH_CENTRE = -1, -2  # Streams of draws; each axis has its 
 
 
 class Patches(Windows):
-    def __init__(self, parent: Dataset, size: int | Sequence[int], per_sample: int, foreground: float, grid: bool):
+    def __init__(
+        self, parent: Dataset, size: int | Sequence[int], per_sample: int, foreground: float, grid: bool
+    ) -> None:
         cut = [field for role in ("image", "mask") for field in parent.fields.values() if field.role == role]
         if not cut or any(field.is_video for field in cut):
             raise UsageError(
@@ -31,7 +36,7 @@ class Patches(Windows):
                 raise UsageError(
                     f"{field.name!r} has the axes {field.axes!r}, so a patch needs {field.spatial_axes} sizes."
                 )
-        if not 0 <= foreground <= 1:
+        if not (isinstance(foreground, Real) and 0 <= float(foreground) <= 1):
             raise UsageError(f"foreground is a share of the patches, from 0 to 1, not {foreground!r}.")
         self._mask = next((field for field in cut if field.role == "mask"), None)
         if foreground and self._mask is None:
@@ -42,7 +47,10 @@ class Patches(Windows):
         self._foreground, self._grid = float(foreground), bool(grid)
         super().__init__(parent, cut, tuple(sides), per_sample, self._foreground, self._grid)
         counts = (-(-self._sizes // sides)).prod(axis=1) if grid else np.where(self._sizes.all(axis=1), per_sample, 0)
-        self._count(counts, {"patch_row": (), "patch_start": (axes,)})
+        points = [field for field in parent.fields.values() if field.role == "points"]
+        self.fields = {**self.fields, **{f.name: replace(f, dtype=shifted_dtype(f).name) for f in points}}
+        row = Field("patch_row", "number", "int64", inline=True)
+        self._count(counts, [row, Field("patch_start", "array", "int64", (axes,), inline=True)])
 
     def _place(
         self, selection: Selection, sizes: Int64s, numbers: Int64s, positions: Int64s, draw: int

@@ -46,7 +46,7 @@ def cached_share(paths: Paths) -> float | None:
     return cached / total if total else 0.0
 
 
-def _resident_pages(descriptor: int, offset: int, length: int) -> NDArray[np.uint8] | None:
+def _resident_pages(descriptor: int, offset: int, length: int) -> NDArray[np.bool_] | None:
     pages = np.zeros(-(-length // mmap.PAGESIZE), np.uint8)
     try:
         with mmap.mmap(descriptor, length, access=mmap.ACCESS_READ, offset=offset) as mapping:
@@ -54,4 +54,4 @@ def _resident_pages(descriptor: int, offset: int, length: int) -> NDArray[np.uin
             failed = ctypes.CDLL(None).mincore(address, ctypes.c_size_t(length), ctypes.c_void_p(pages.ctypes.data))
     except (OSError, AttributeError):
         return None
-    return None if failed else pages & 1
+    return None if failed else pages & 1 == 1

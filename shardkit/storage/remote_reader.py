@@ -58,10 +58,10 @@ class RemoteReader(RangeReader):
                 spans[member] = span
         target = out.data
         try:
-            for span, offset, length, start in zip(spans, offsets, lengths, places, strict=True):
-                assert span is not None
-                data = memoryview(span.reply.result())
-                target[start : start + length] = data[offset - span.offset : offset - span.offset + length]
+            for holder, offset, length, start in zip(spans, offsets, lengths, places, strict=True):
+                assert holder is not None
+                data = memoryview(holder.reply.result())
+                target[start : start + length] = data[offset - holder.offset : offset - holder.offset + length]
         except CancelledError:
             raise StorageError("The reader was closed during a read.") from None
         finally:
