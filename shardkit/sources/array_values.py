@@ -11,7 +11,7 @@ def native(value: Any) -> Any:
         if value.ndim == 0:
             return native(value[()])
         if value.dtype.kind in "biufc":
-            return np.require(value, value.dtype.newbyteorder("="), "CW")
+            return np.require(value, value.dtype.newbyteorder("="), ("C", "W"))
         if value.dtype.kind == "m":
             return value.astype(np.int64)
         if value.dtype.kind == "V" and not value.dtype.names:

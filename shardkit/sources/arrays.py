@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 from shardkit.errors import BadSampleError, DataError
 from shardkit.sources import files
 from shardkit.sources.array_values import member, member_name, member_paths
-from shardkit.sources.columns import Column, Numbered, Numbers
+from shardkit.sources.columns import BadValueError, Column, Numbered, Numbers
 from shardkit.sources.names import some
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.samples import Part, Ref, Samples
 
 MAX_BLOCK_BYTES = 96 << 20
-_SMALL_ARRAY_BYTES = 1 << 20
+_SMALL_ARRAY_BYTES = 1 << 18
+_MANY_FIELDS = 20
 
 
 class StoredArray(ABC):
@@ -36,6 +37,8 @@ class StoredArray(ABC):
         """How many rows cost about as much to read as one of them."""
         self.token = uuid.uuid4().bytes
         """Names the array in the caches of each process. A later listing of the same file shares nothing with it."""
+        self.group = self.token
+        """Shared by arrays that are read together."""
         self.label_names: Sequence[str] | None = None
 
     @abstractmethod
@@ -46,8 +49,9 @@ class StoredArray(ABC):
         """Get ready to be read, refusing an array that cannot be. Returns notices."""
         return []
 
-    def check_row(self, row: int) -> None:  # noqa: B027
-        """Raise BadSampleError for a row that holds no data."""
+    def fault(self, row: int) -> BadValueError | None:
+        """Why a row holds no data, if it holds none."""
+        return None
 
     def close(self) -> None:
         _blocks.forget(self.token)
@@ -56,8 +60,9 @@ class StoredArray(ABC):
 class _Blocks:
     """The runs of rows that this process read last."""
 
-    _ARRAY_BYTES = 8 << 20
+    _ARRAY_BYTES = 4 << 20
     _TOTAL_BYTES = 128 << 20
+    _MOST_ARRAYS = 512
 
     def __init__(self) -> None:
         self.reset()
@@ -65,6 +70,7 @@ class _Blocks:
     def reset(self) -> None:
         self._arrays: OrderedDict[bytes, dict[int, NDArray[Any]]] = OrderedDict()
         self._sizes: dict[bytes, int] = {}
+        self._groups: dict[bytes, bytes] = {}
         self._lock = threading.Lock()
 
     def get(self, array: StoredArray, start: int, stop: int) -> NDArray[Any]:
@@ -78,23 +84,40 @@ class _Blocks:
                 blocks[start] = array.read(start, stop)
             return blocks[start]
 
+    @classmethod
+    def can_hold(cls, array: StoredArray) -> bool:
+        count = math.ceil(array.shape[0] / array.chunk_rows)
+        return count <= cls._most_blocks(array)
+
+    @classmethod
+    def _most_blocks(cls, array: StoredArray) -> int:
+        size = max(min(array.chunk_rows * array.row_bytes, array.nbytes), 1)
+        if 2 * size > cls._TOTAL_BYTES:
+            return 1
+        return 2 if array.dtype.hasobject else max(2, min(cls._ARRAY_BYTES // size, 256))
+
     def forget(self, token: bytes) -> None:
         with self._lock:
-            self._arrays.pop(token, None)
-            self._sizes.pop(token, None)
+            self._drop(token)
+
+    def _drop(self, token: bytes) -> int:
+        self._arrays.pop(token, None)
+        self._groups.pop(token, None)
+        return self._sizes.pop(token, 0)
 
     def _make_room(self, array: StoredArray, rows: int) -> None:
         blocks, size = self._arrays[array.token], max(rows * array.row_bytes, 1)
-        most = 2 if array.dtype.hasobject else max(2, min(self._ARRAY_BYTES // size, 256))
-        while len(blocks) >= (most if 2 * size <= self._TOTAL_BYTES else 1):
+        while len(blocks) >= self._most_blocks(array):
             del blocks[next(iter(blocks))]
         self._sizes[array.token] = (len(blocks) + 1) * size
-        # The arrays of the file being read must stay, whatever their size, or each row would inflate a chunk.
-        spare = [token for token in self._arrays if token[:8] != array.token[:8]] if len(blocks) < 2 else []
-        total = sum(self._sizes.values()) if spare else 0
-        while spare and (total > self._TOTAL_BYTES or len(spare) > 1024):
-            del self._arrays[spare[0]]
-            total -= self._sizes.pop(spare.pop(0))
+        self._groups[array.token] = array.group
+        if len(blocks) < 2:
+            # Arrays that are read together must stay, whatever their size, or each row would inflate a chunk.
+            total = sum(self._sizes.values())
+            for token in [token for token in self._arrays if self._groups[token] != array.group]:
+                if total <= self._TOTAL_BYTES and len(self._arrays) <= self._MOST_ARRAYS:
+                    break
+                total -= self._drop(token)
 
 
 _blocks = _Blocks()
@@ -120,7 +143,8 @@ class Rows(Column):
 
     def get(self, number: int) -> Any:
         array, row = self.array, int(self.rows[number])
-        array.check_row(row)
+        if fault := array.fault(row):
+            raise fault
         if self._block_rows == 1:
             return member(array.read(row, row + 1)[0], self.path)
         start = row - row % self._block_rows
@@ -133,9 +157,7 @@ class Rows(Column):
 
     def values(self) -> Sequence[Any]:
         whole = self.array.read(0, self.array.shape[0])
-        for row in self.rows.tolist():
-            self.array.check_row(row)
-        return [member(value, self.path) for value in whole[self.rows]]
+        return [self.array.fault(row) or member(whole[row], self.path) for row in self.rows.tolist()]
 
     def close(self) -> None:
         self.array.close()
@@ -168,6 +190,11 @@ def list_rows(
     if options.fields and not is_range and options.named_fields() - {"label"} <= members.keys():
         fitting = {name: pair for name, pair in fitting.items() if name in named}
 
+    if not options.fields and sum(len(array.shape) > 1 for array, _ in fitting.values()) > _MANY_FIELDS:
+        notices.append(
+            f"{where}: its {len(fitting):,} arrays are taken as fields of {length:,} samples. If each array is a "
+            "sample, stack them into one array, or save each as an npy file."
+        )
     used = list(dict.fromkeys(array for array, _ in fitting.values()))
     for array in used:
         try:
@@ -175,11 +202,11 @@ def list_rows(
             notices += array.examine(fingerprint)
         except BadSampleError as error:  # It is true of every row, so there is nothing to skip to.
             raise DataError(str(error)) from error
-        array.token = used[0].token[:8] + array.token[8:]
+        array.group = used[0].token
     rows = np.arange(length, dtype=np.int64)
     fields = {name: Ref(Rows(array, path, rows)) for name, (array, path) in fitting.items()}
     samples = Samples(Numbered(prefix, rows), Numbered(f"{where}, row ", rows), fields)
-    return Part.of(samples, _chunks(used, rows)), notices
+    return Part.of(samples, chunk_numbers(used, rows, is_whole_source=not prefix)), notices
 
 
 def _members(arrays: Mapping[str, StoredArray]) -> dict[str, tuple[StoredArray, tuple[str, ...]]]:
@@ -203,10 +230,12 @@ def _common_length(where: str, arrays: Mapping[str, StoredArray], strict: bool) 
     return sizes.most_common(1)[0][0]
 
 
-def _chunks(arrays: Sequence[StoredArray], rows: Numbers) -> Numbers | None:
+def chunk_numbers(arrays: Sequence[StoredArray], rows: Numbers, is_whole_source: bool) -> Numbers | None:
+    """Runs of rows that cover whole chunks of the arrays that hold most of the data."""
     total = sum(array.row_bytes for array in arrays)
     heavy = [array for array in arrays if array.chunk_rows > 1 and array.row_bytes * 20 >= total]
-    if not heavy:
+    # What stays in memory whole can be shuffled by row, which mixes better.
+    if not heavy or (is_whole_source and all(map(_Blocks.can_hold, heavy))):
         return None
     unit = max(heavy, key=lambda array: array.row_bytes).chunk_rows
     return rows // (unit * math.ceil(max(array.chunk_rows for array in heavy) / unit))

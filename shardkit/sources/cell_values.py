@@ -45,6 +45,13 @@ def image_column(cells: list[Any], origins: Column, max_bytes: int) -> Column:
     return _Images(images, max_bytes=max_bytes)
 
 
+def whole_numbers(cells: list[Any]) -> list[Any]:
+    """1.0 and 2.0 as integers, if all cells are such: pandas writes a column of ids that way once one is missing."""
+    if all(cell is None or (isinstance(cell, float) and cell.is_integer()) for cell in cells):
+        return [None if cell is None else int(cell) for cell in cells]
+    return cells
+
+
 def typed_column(cells: list[Any]) -> Column:
     """The cells with their declared field. Lists of numbers become arrays."""
     present = [cell for cell in cells if cell is not None]

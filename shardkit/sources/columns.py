@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkit.errors import BadSampleError
 from shardkit.formats.schema import Field
 from shardkit.sources.files import Fingerprint
 
 Numbers = NDArray[np.int64]
+_COSTLY_VALUES_TRIED = 16
 
 
 class BadValueError(Exception):
@@ -35,7 +37,21 @@ class Column(ABC):
         """These values, as a column that pickles without the others."""
 
     def values(self) -> Sequence[Any]:
-        return [self.get(number) for number in range(len(self))]
+        """All values. A bad one is given as a BadValueError, so that it fails or is skipped only when it is loaded."""
+        return [self._tried(number) for number in range(len(self))]
+
+    def first(self) -> Any:
+        """The first value that is there and can be read, or None."""
+        for number in range(min(len(self), _COSTLY_VALUES_TRIED) if self.is_costly else len(self)):
+            if not isinstance(value := self._tried(number), BadValueError | None):
+                return value
+        return None
+
+    def _tried(self, number: int) -> Any:
+        try:
+            return self.get(number)
+        except (BadSampleError, BadValueError) as error:
+            return BadValueError(str(error))
 
     def present(self) -> NDArray[np.bool_] | None:
         """Which samples have a value, where some are known to have none."""
@@ -73,6 +89,8 @@ class Values(Column):
 
     def get(self, number: int) -> Any:
         item = self.items[number]
+        if isinstance(item, BadValueError):
+            raise BadValueError(*item.args)
         return item.copy() if isinstance(item, np.ndarray) else item
 
     def take(self, numbers: Numbers) -> Column:
@@ -125,7 +143,9 @@ class Mapped(Column):
         return Mapped(self.column.take(numbers), self.function)
 
     def values(self) -> Sequence[Any]:
-        return super().values() if self.is_costly else [self.function(value) for value in self.column.values()]
+        if self.is_costly:
+            return super().values()
+        return [value if isinstance(value, BadValueError) else self.function(value) for value in self.column.values()]
 
     def close(self) -> None:
         self.column.close()

@@ -19,6 +19,7 @@ PARTNER_WORDS = r"masks?|labels?|labelids|segs?|segmentations?|gt|annotations?|a
 _ROLE_FOLDER = re.compile(
     rf"(^|[^a-z])({PARTNER_WORDS}|images?|imgs?|rgb)($|[^a-z])|^(jpegimages|segmentation|ground.?truth|images|labels)"
 )
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?)(?![a-z])", re.IGNORECASE)
 _MASK_FILE = re.compile(r"[-_. ](mask|seg|segmentation)$", re.IGNORECASE)
 
 
@@ -116,7 +117,7 @@ def _top(name: str, prefix: str = "") -> str:
 
 
 def _by_top(names: list[str], prefix: str = "") -> dict[str, list[str]]:
-    tops = defaultdict(list)
+    tops: dict[str, list[str]] = defaultdict(list)
     for top, run in groupby(names, lambda name: _top(name, prefix)):
         tops[top] += run
     return tops
@@ -134,6 +135,8 @@ def _split(tree: files.Tree, names: list[str], found: Found, options: SourceOpti
     if not splits or (others and len(splits) == 1):
         if splits:
             found.notices.append(f"{tree.root}: {splits[0]} is taken as a class, like {some(others)} beside it.")
+        elif len(alike := [top for top in others if _SPLIT_WORD.search(top)]) > 1:
+            found.notices.append(f"{tree.root}: {some(alike)} are taken as classes. Splits are named train, val, test.")
         return {"": _Group("", names)}
     if outside := [name for top in tops if top not in splits for name in tops[top]]:
         found.notices.append(
@@ -158,7 +161,7 @@ def _classify(tree: files.Tree, groups: dict[str, _Group], found: Found, options
             if 2 * len(loose) > len(group.names) and not options.classes:
                 raise DataError(
                     f"{where}: most samples lie directly in it ({some(loose, 2)}), but others in sub-folders "
-                    f"({some(tops)}), which would be classes. Move one or the other, or name the classes with --classes."
+                    f"({some(tops)}), which would be classes. Move one or the other, or give --classes."
                 )
             found.notices.append(
                 f"{where}: left out {counted(len(loose), 'file')} lying beside the class folders: {some(loose, 3)}."
@@ -197,7 +200,7 @@ def _check_shared_stems(root: str, group: _Group, notices: list[str]) -> None:
             shared = (
                 f"{root}: the folders {group.prefix}{first} and {group.prefix}{second} hold files of the same names"
             )
-            if folders is named or {first, second} <= set(named):
+            if {first, second} <= set(named):
                 image, mask = sorted((first, second), key=lambda top: not re.search("im|rgb", top.lower()))
                 image, mask = (files.join(root, group.prefix + top) for top in (image, mask))
                 raise DataError(

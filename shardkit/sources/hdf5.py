@@ -36,6 +36,8 @@ def arrays_in(path: str, options: SourceOptions, notices: list[str]) -> dict[str
     splits = {} if any("/" in name for name in options.named_fields() & arrays.keys()) else _splits(arrays)
     if not splits:
         return {"": arrays}
+    if not any(map(is_split_name, splits)):
+        notices.append(f"{path}: each of the groups {some(splits)} becomes a split. --fields GROUP/NAME takes one.")
     inside = {array for split in splits.values() for array in split.values()}
     if outside := [name for name, array in arrays.items() if array not in inside]:
         notices.append(f"{path}: left out, for lying outside the splits {some(splits)}: {some(outside)}.")

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from shardkit.errors import BadSampleError, DataError, ShardkitError, StorageError, import_extra, storage_error
 from shardkit.sources import files
 from shardkit.sources.arrays import StoredArray, fitting_rows
+from shardkit.sources.columns import BadValueError
 from shardkit.sources.names import counted
 
 
@@ -112,12 +113,13 @@ class Hdf5Array(StoredArray):
             return np.array(texts, object)
         return rows
 
-    def check_row(self, row: int) -> None:
-        if self._unwritten is not None and self._unwritten[row // self._stored_rows]:
-            raise BadSampleError(
-                f"{self.where}, row {row}: it was never written, and would read as zeros. "
-                "Write the file again, or leave such rows out with --on-error skip."
-            )
+    def fault(self, row: int) -> BadValueError | None:
+        if self._unwritten is None or not self._unwritten[row // self._stored_rows]:
+            return None
+        return BadValueError(
+            f"this row of {self._name} was never written, and would read as zeros. "
+            "Write the file again, or leave such rows out with --on-error skip."
+        )
 
     def examine(self, fingerprint: files.Fingerprint) -> list[str]:
         with open_hdf5(self._path) as file, hdf5_errors(self.where):

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardkit.errors import DataError, UsageError
 from shardkit.sources import files
+from shardkit.sources.arrays import Rows, chunk_numbers
 from shardkit.sources.choosing import aliases
 from shardkit.sources.columns import Values
 from shardkit.sources.folders import PARTNER_WORDS
@@ -17,7 +18,7 @@ from shardkit.sources.kinds import kind_of
 from shardkit.sources.names import base_name, counted, some, stem
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample_files import renamed
-from shardkit.sources.samples import Found, Part
+from shardkit.sources.samples import Found, Part, Ref
 
 _PARTNER_ENDING = re.compile(rf"([-_. ]({PARTNER_WORDS}))+$", re.IGNORECASE)
 _SEPARATOR = re.compile(r"[-_. ]")
@@ -59,7 +60,7 @@ def _check_lengths(sides: Sequence[tuple[str, Found]], parts: list[Part]) -> Non
 
 
 def _merge(names: list[str], parts: list[Part], joined: Found) -> Part:
-    fields = {}
+    fields: dict[str, Ref] = {}
     label = None
     for name, part in zip(names, parts, strict=True):
         own = dict(part.fields)
@@ -72,9 +73,14 @@ def _merge(names: list[str], parts: list[Part], joined: Found) -> Part:
         fields |= new
     if label and "label" not in fields:
         fields["label"] = label
-    chunked = [part.chunks for part in parts if part.chunks is not None]
+    chunks = next((part.chunks for part in parts if part.chunks is not None), None)
+    arrays = [ref.column.array for ref in fields.values() if isinstance(ref.column, Rows)]
+    for array in arrays:
+        array.group = arrays[0].token
+    if len(arrays) == len(fields):
+        chunks = chunk_numbers(arrays, parts[0].rows, is_whole_source=True)
     samples = replace(parts[0].samples, fields=fields, open_ended=None)
-    return replace(parts[0], samples=samples, chunks=chunked[0] if chunked else None)
+    return replace(parts[0], samples=samples, chunks=chunks)
 
 
 def _pair(
@@ -101,7 +107,7 @@ def _pair(
         if found[0] >= 0 and not is_single and not _bare(theirs[found[0]]).startswith(_bare(ours[0])):
             notices.append(f"{side.where}: files are paired as {ours[0]} is with {theirs[found[0]]}.")
         places.append(found)
-    paired = np.flatnonzero(np.all([found >= 0 for found in places] or [np.ones(len(lead))], axis=0))
+    paired = np.flatnonzero(np.min([np.arange(len(lead)), *places], axis=0) >= 0)
     return [lead.take(paired), *(part.take(found[paired]) for part, found in zip(parts[1:], places, strict=True))]
 
 
@@ -135,7 +141,7 @@ def _bare(name: str) -> str:
 def _without_common(stems: list[str], at_start: bool) -> list[str]:
     """Drop the words that all file names start or end with, such as _leftImg8bit or _0000."""
     bases = [base_name(text) for text in stems]
-    common = os.path.commonprefix(bases if at_start else [base[::-1] for base in bases])
+    common = os.path.commonprefix(bases if at_start else [base[::-1] for base in bases])  # noqa: RUF071
     cut = max((match.end() for match in _SEPARATOR.finditer(common)), default=0)
     # A number other than zero may tell one sample from another.
     if len(stems) < 2 or not cut or not (re.search(r"[^\W\d_]", common[:cut]) or not common[:cut].strip("0-_. ")):

@@ -5,8 +5,7 @@ from shardkit.sources.table_files import TABLE_SUFFIXES
 from shardkit.sources.video import VIDEO_SUFFIXES
 
 _IMAGE_SUFFIXES = (
-    ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .gif .bmp .dib .avif .heic .heif .tif .tiff .btf .jp2 .j2k "
-    ".ppm .pgm .pbm .pnm .tga"
+    ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .gif .bmp .avif .heic .heif .tif .tiff .btf .ppm .pgm .pbm .pnm"
 )
 ONE_SAMPLE_KINDS = ("video", "nifti", "npy", "npz", "image")
 """Files that can each be one sample, in the order that settles a tie between them."""

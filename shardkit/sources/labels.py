@@ -1,5 +1,6 @@
 """The field `label`: --label, --one-hot, --classes, and the ids of class names."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,33 +9,19 @@ import numpy as np
 
 from shardkit.errors import DataError, UsageError
 from shardkit.formats.schema import Field
-from shardkit.sources.columns import BadValueError, Column, Mapped, Numbers, Values, pick
+from shardkit.sources.columns import BadValueError, Column, Mapped, Values
 from shardkit.sources.names import some
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.samples import Found, Part, Ref
 
 _CLASS_ID = Field("label", "number", "int64")
-_SAMPLES_TRIED = 16
-
-
-@dataclass(eq=False)
-class _Labels(Values):
-    """Labels, among which a BadValueError stands for one that cannot be used."""
-
-    def get(self, number: int) -> Any:
-        label = super().get(number)
-        if isinstance(label, BadValueError):
-            raise BadValueError(*label.args)
-        return label
-
-    def take(self, numbers: Numbers) -> Column:
-        return _Labels(pick(self.items, numbers), self.field)
 
 
 @dataclass(frozen=True)
 class _ClassIds:
     """Turns a label of the source into its id."""
 
+    where: str
     ids: Mapping[Any, int]
 
     def __call__(self, label: Any) -> Any:
@@ -42,7 +29,11 @@ class _ClassIds:
         if label is None or isinstance(label, BadValueError):
             return label
         if not isinstance(label, str | int | float) or (label not in self.ids and label != -1):
-            raise DataError(f"The label {label!r} is not among the classes {some(self.ids)}. Correct it, or --classes.")
+            kind = "ids, since integer labels keep their values" if isinstance(label, int) else "names"
+            raise DataError(
+                f"{self.where}: the label {label!r} is not among the class {kind}: {some(self.ids)}. "
+                "Correct it, or list every class with --classes."
+            )
         return self.ids.get(label, -1)
 
 
@@ -75,9 +66,9 @@ def make_label(found: Found, part: Part, names: list[str], options: SourceOption
         return None
     if options.label and len(names) == 1:
         ref = part.fields[names[0]]
-        first = _first(ref.alone())
+        first = ref.alone().first()
         if isinstance(first, bool | np.bool_):
-            return Ref(Values([None if v is None else int(v) for v in ref.alone().values()], _CLASS_ID))
+            return Ref(Values([int(v) if is_class(v) else v for v in ref.alone().values()], _CLASS_ID))
         is_wrapped = isinstance(first, np.ndarray) and first.size == 1
         return Ref(Mapped(ref.alone(), _unwrap)) if is_wrapped else ref
     option = "--label" if options.label else "--one-hot"
@@ -100,7 +91,7 @@ def make_label(found: Found, part: Part, names: list[str], options: SourceOption
         )
     if titles is names:
         found.label_names["label"] = names
-    return Ref(_Labels(labels, _CLASS_ID))
+    return Ref(Values(labels, _CLASS_ID))
 
 
 def _unwrap(value: Any) -> Any:
@@ -109,24 +100,16 @@ def _unwrap(value: Any) -> Any:
 
 def _numbers(found: Found, name: str, ref: Ref, option: str) -> Any:
     refusal = UsageError(f"{option}: the field {name!r} of {found.where} does not hold numbers. Name ones that do.")
-    if isinstance(_first(ref.alone()), str):
+    if isinstance(ref.alone().first(), str):
         raise refusal
     try:
-        numbers = np.array([np.nan if value is None else value for value in ref.alone().values()], np.float64)
+        values = ref.alone().values()
+        if bad := [value for value in values if isinstance(value, BadValueError)]:
+            raise DataError(f"{option} needs every value of {name!r}. {bad[0]}")
+        numbers = np.array([np.nan if value is None else value for value in values], np.float64)
     except (TypeError, ValueError):
         raise refusal from None
     return numbers.reshape(len(numbers), -1)
-
-
-def _first(column: Column) -> Any:
-    """The first value that is there and can be read."""
-    for number in range(min(len(column), _SAMPLES_TRIED) if column.is_costly else len(column)):
-        try:
-            if (value := column.get(number)) is not None:
-                return value
-        except (BadValueError, DataError):
-            continue
-    return None
 
 
 def is_class(label: Any) -> bool:
@@ -136,14 +119,16 @@ def is_class(label: Any) -> bool:
 def assign_ids(found: Found, options: SourceOptions, known: Sequence[str] | None, may_add: bool) -> list[str] | None:
     """Turn the labels in `found` into ids, and return the class names."""
     columns = {split: part.fields["label"].alone() for split, part in found.parts.items() if "label" in part.fields}
-    first = next((value for value in map(_first, columns.values()) if value is not None), None)
+    first = next((value for value in (column.first() for column in columns.values()) if value is not None), None)
     own = found.label_names.get("label")
     if first is not None and (unlabelled := [split for split in found.parts if split not in columns]):
         found.notices.append(f"{found.where}: the split {some(unlabelled)} has no labels.")
     if not is_class(first) and not (options.classes and isinstance(first, float | np.floating)):
-        if options.classes and not (isinstance(first, np.ndarray) and first.shape == (len(options.classes),)):
+        names = options.classes or own or ()
+        fits = isinstance(first, np.ndarray) and first.shape == (len(names),)
+        if options.classes and not fits:
             raise UsageError(f"--classes: {found.where} gives no class labels. Name their field with --label.")
-        return list(options.classes or known or ()) or None
+        return list(names if fits else known or ()) or None
 
     is_text = isinstance(first, str)
     if not is_text and not own:
@@ -155,7 +140,9 @@ def assign_ids(found: Found, options: SourceOptions, known: Sequence[str] | None
         own = options.classes
 
     is_lazy = bool(own or options.classes) and any(column.is_costly for column in columns.values())
-    if is_text and not is_lazy:
+    if is_text and is_lazy:
+        own = options.classes or own
+    elif is_text:
         columns = {split: Values(column.values()) for split, column in columns.items()}
         own = _text_classes(found, columns, own)
     classes = _settle(found, own or (), options.classes, known, may_add)
@@ -170,10 +157,13 @@ def assign_ids(found: Found, options: SourceOptions, known: Sequence[str] | None
 def _text_classes(found: Found, columns: Mapping[str, Column], own: Sequence[str] | None) -> list[str]:
     present: dict[str, set[str]] = {}
     for split, column in columns.items():
-        if odd := [value for value in column.values() if value is not None and not isinstance(value, str)]:
+        if odd := [value for value in column.values() if not isinstance(value, str | BadValueError | None)]:
             raise DataError(f"{found.where}: some labels are text and others not ({odd[0]!r}). Make them all alike.")
-        present[split] = set(column.values()) - {None}
+        present[split] = {value for value in set(column.values()) if isinstance(value, str)}
     used = {name for names in present.values() for name in names}
+    spellings = Counter(name.lower() for name in used)
+    if alike := sorted(name for name in used if spellings[name.lower()] > 1):
+        found.notices.append(f"{found.where}: classes that differ only in letter case are kept apart: {some(alike)}.")
     for split, names in present.items():
         if names and (missing := sorted(used - names)):
             found.notices.append(f"{found.where}: the split {split} has no samples of the class {some(missing)}.")
@@ -183,15 +173,17 @@ def _text_classes(found: Found, columns: Mapping[str, Column], own: Sequence[str
 def _settle(
     found: Found, own: Sequence[str], given: Sequence[str] | None, known: Sequence[str] | None, may_add: bool
 ) -> list[str]:
-    needed = [name for name in own if name not in found.empty_classes]
-    if given and (unlisted := [name for name in needed if name not in given]):
+    empty, listed = set(found.empty_classes), set(given or ())
+    needed = [name for name in own if name not in empty]
+    if given and (unlisted := [name for name in needed if name not in listed]):
         raise DataError(
             f"{found.where}: it has the class {some(unlisted)}, which --classes does not list ({some(given)}). "
             "List every class."
         )
     if not known:
         return list(given or own)
-    new = [name for name in given or needed if name not in known]
+    old = set(known)
+    new = [name for name in given or needed if name not in old]
     if new and not may_add:
         raise DataError(
             f"{found.where}: it has the class {some(new)}, which the other dataset lacks (it has {some(known)}). "
@@ -201,15 +193,11 @@ def _settle(
 
 
 def _replace_labels(found: Found, columns: Mapping[str, Column], ids: Mapping[Any, int]) -> None:
-    to_id = _ClassIds(ids)
+    to_id = _ClassIds(found.where, ids)
     for split, column in columns.items():
         part = found.parts[split]
-        ref = part.fields["label"]
         if column.is_costly:
-            fields = {**part.fields, "label": ref._replace(convert=to_id, field=None)}
+            label = part.fields["label"]._replace(convert=to_id, field=None)
         else:
-            try:
-                fields = {**part.fields, "label": Ref(_Labels(list(map(to_id, column.values())), _CLASS_ID))}
-            except DataError as error:
-                raise DataError(f"{found.where}: {error}") from None
-        found.parts[split] = part.with_fields(fields)
+            label = Ref(Values(list(map(to_id, column.values())), _CLASS_ID))
+        found.parts[split] = part.with_fields({**part.fields, "label": label})

@@ -17,6 +17,7 @@ from shardkit.sources.options import SourceOptions, flag
 from shardkit.sources.protocol import Listing
 from shardkit.sources.python import list_python
 from shardkit.sources.samples import Found
+from shardkit.sources.shards import are_shards, list_shards
 from shardkit.sources.splitting import divide, split_keys
 from shardkit.sources.tables import list_metadata_folder, list_table_folder, list_tables
 
@@ -52,6 +53,7 @@ def _finish(found: Found, options: SourceOptions, known_classes: Sequence[str] |
             raise UsageError(f"{flag(option)} is for {kinds}, and does nothing for {found.where}. Leave it out.")
     if not found.parts:
         raise DataError(f"{found.where}: found no samples in it. Check that it is the right source.")
+    options = options.spelled_as(found.field_names())
     keys = split_keys(found, options)
     choose_fields(found, options)
     classes = assign_ids(found, options, known_classes, new_classes)
@@ -71,7 +73,8 @@ def _finish(found: Found, options: SourceOptions, known_classes: Sequence[str] |
     notices = list(dict.fromkeys(found.notices))
     if len(notices) > _MOST_NOTICES:
         notices[_MOST_NOTICES:] = [f"{len(notices) - _MOST_NOTICES:,} more notices are not shown."]
-    return Listing(splits, classes, found.fingerprint and str(found.fingerprint), found.paths, notices)
+    fingerprint = str(found.fingerprint) if found.fingerprint else None
+    return Listing(splits, classes, fingerprint, found.paths, notices)
 
 
 def _is_path(value: Any) -> bool:
@@ -103,6 +106,8 @@ def _name_and_path(item: Any) -> tuple[str, str]:
 
 
 def _find_paths(given: list[str], options: SourceOptions, in_join: bool = False) -> Found:
+    if are_shards(given):
+        return list_shards(given, options)
     for path in given:
         if not files.exists(path):
             raise StorageError(f"{path or repr(path)}: there is no such file or folder. Check the path.")

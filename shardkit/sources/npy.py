@@ -37,7 +37,8 @@ class Header(NamedTuple):
 
 def load(path: str, max_bytes: int) -> Sample:
     """All that a file holds: `array`, or its members under their own names."""
-    loaded, total = {}, 0
+    loaded: Sample = {}
+    total = 0
     with _opened(path) as file:
         for name, stream, size, _ in _streams(file):
             header = _read_header(stream, size)
@@ -61,7 +62,8 @@ def arrays_in(path: str) -> dict[str, StoredArray]:
         with _opened(path) as file:
             for name, stream, size, entry in _streams(file):
                 where, header = f"{path}, member {name}" if name else path, _read_header(stream, size)
-                arrays[name or "array"] = _Array(where, path, header, entry and ZipMember(where, path, file, entry))
+                member = ZipMember(where, path, file, entry) if entry else None
+                arrays[name or "array"] = _Array(where, path, header, member)
     except BadSampleError as error:
         raise DataError(str(error)) from error
     return arrays
@@ -78,7 +80,7 @@ def _opened(path: str) -> Iterator[IO[bytes]]:
 
 
 def _streams(file: IO[bytes]) -> Iterator[tuple[str, IO[bytes], int, zipfile.ZipInfo | None]]:
-    """Each array's name, bytes, their number, and zip entry. The content decides, since np.save and savez add suffixes."""
+    """Each array's name, stream, size and zip entry. The content tells npy from npz, not the extension."""
     is_zip = file.read(2) == b"PK"
     size = file.seek(0, 2)
     file.seek(0)

@@ -3,8 +3,8 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from dataclasses import fields as dataclass_fields
 from typing import Any
 
@@ -54,6 +54,24 @@ class SourceOptions:
     def to_json(self) -> dict[str, Any]:
         """JSON values that `parse` turns back into these options."""
         return {field.name: _as_lists(getattr(self, field.name)) for field in dataclass_fields(self)}
+
+    def spelled_as(self, known: Collection[str]) -> "SourceOptions":
+        """These options, with field names that differ from one in `known` only in letter case replaced by it."""
+        folded = Counter(name.lower() for name in known)
+        spellings = {name.lower(): name for name in known if folded[name.lower()] == 1}
+
+        def spell(name: str) -> str:
+            whole = spellings.get(name.lower())
+            return whole or "..".join(spellings.get(end.lower(), end) for end in name.split(".."))
+
+        return replace(
+            self,
+            label=self.label and tuple(map(spell, self.label)),
+            one_hot=self.one_hot and tuple(map(spell, self.one_hot)),
+            fields=self.fields and tuple((new, spell(old)) for new, old in self.fields),
+            split_by=self.split_by and spell(self.split_by),
+            group_by=self.group_by and spell(self.group_by),
+        )
 
     def named_fields(self) -> set[str]:
         """The fields that options ask for, by their names in the source."""
@@ -203,4 +221,4 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "max_fields": _whole_number,
     "max_json_depth": _whole_number,
 }
-_EXCLUSIVE = (("label", "one_hot"), ("split", "split_by"), ("rows", "frames"), ("fps", "num_frames"))
+_EXCLUSIVE = (("label", "one_hot"), ("split", "split_by"), ("rows", "frames"))

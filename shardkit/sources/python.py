@@ -4,7 +4,7 @@ import io
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -32,7 +32,7 @@ def list_python(dataset: Any, options: SourceOptions) -> Found:
     if not len(dataset):
         raise DataError(f"The source, {where}, is empty. Give at least one sample.")
     rows = np.arange(len(dataset), dtype=np.int64)
-    column = _Items(dataset, rows, rows, options.max_sample_bytes)
+    column = _Items(dataset, rows, rows, _Limits(options.max_sample_bytes, options.max_json_depth))
     keys = column.keys(options.named_fields())
     fields = {key: Ref(column, key) for key in keys}
     samples = Samples(Numbered("", rows), Numbered("item ", rows), fields, (column, frozenset(keys)))
@@ -43,11 +43,16 @@ def list_python(dataset: Any, options: SourceOptions) -> Found:
     return found
 
 
+class _Limits(NamedTuple):
+    bytes: int
+    depth: int
+
+
 class _Items(Column):
     is_costly = True
 
-    def __init__(self, dataset: Any, indices: Numbers, rows: Numbers, max_bytes: int) -> None:
-        self._dataset, self._indices, self._rows, self._max_bytes = dataset, indices, rows, max_bytes
+    def __init__(self, dataset: Any, indices: Numbers, rows: Numbers, limits: _Limits) -> None:
+        self._dataset, self._indices, self._rows, self._limits = dataset, indices, rows, limits
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -60,7 +65,7 @@ class _Items(Column):
                 f"The source cannot be sent to worker processes: {error}. "
                 "Open files inside its __getitem__, or pass workers=1."
             ) from error
-        return _unpickled, (pickled, self._indices, self._rows, self._max_bytes)
+        return _unpickled, (pickled, self._indices, self._rows, self._limits)
 
     def get(self, number: int) -> Sample:
         origin = f"item {self._rows[number]}"
@@ -76,7 +81,8 @@ class _Items(Column):
             # Decoders raise these for bad data. Anything else is a fault in the code, which must not be skipped.
             kind = BadSampleError if isinstance(error, OSError | ValueError | EOFError) else DataError
             raise kind(f"{origin}: the source raised {type(error).__name__}: {error}") from error
-        files.check_size(origin, sum(getattr(value, "nbytes", 0) for value in sample.values()), self._max_bytes)
+        files.check_size(origin, sum(getattr(value, "nbytes", 0) for value in sample.values()), self._limits.bytes)
+        _check_depth(origin, sample, self._limits.depth)
         return sample
 
     def take(self, numbers: Numbers) -> Column:
@@ -85,7 +91,7 @@ class _Items(Column):
             dataset, indices = pick(dataset, indices), np.arange(len(indices))
         elif type(dataset) is np.ndarray:
             dataset, indices = [dataset[index] for index in indices], np.arange(len(indices))
-        return _Items(dataset, indices, self._rows[numbers], self._max_bytes)
+        return _Items(dataset, indices, self._rows[numbers], self._limits)
 
     def keys(self, named: set[str]) -> list[str]:
         """The fields of the first item that can be read, and of the next few while some of `named` are missing."""
@@ -103,8 +109,17 @@ class _Items(Column):
         return list(keys)
 
 
-def _unpickled(dataset: bytes, indices: Numbers, rows: Numbers, max_bytes: int) -> _Items:
-    return _Items(cloudpickle.loads(dataset), indices, rows, max_bytes)
+def _unpickled(dataset: bytes, indices: Numbers, rows: Numbers, limits: _Limits) -> _Items:
+    return _Items(cloudpickle.loads(dataset), indices, rows, limits)
+
+
+def _check_depth(origin: str, sample: Sample, limit: int) -> None:
+    level: list[Any] = [sample]
+    for _ in range(limit + 1):
+        items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
+        if not (level := list({id(item): item for item in items if isinstance(item, list | tuple | dict)}.values())):
+            return
+    raise BadSampleError(f"{origin}: it is nested over {limit} levels deep. If that is right, raise --max-json-depth.")
 
 
 def _as_dict(item: Any, origin: str) -> Mapping[Any, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import DataError, UsageError
-from shardkit.sources.columns import Numbers
+from shardkit.sources.columns import BadValueError, Numbers
 from shardkit.sources.labels import is_class
 from shardkit.sources.names import counted, natural_key, some
 from shardkit.sources.options import SourceOptions, is_folder_name
@@ -28,13 +28,15 @@ def split_keys(found: Found, options: SourceOptions) -> dict[str, dict[int, Any]
     for split, part in found.parts.items():
         if name in part.fields:
             column = part.fields[name].alone()
-            _key(column.get(0), name, option)
+            _key(column.first(), name, option)  # Refuses images before they are all read.
             values = (_key(value, name, option) for value in column.values())
             keys[split] = dict(zip(part.rows.tolist(), values, strict=True))
     return keys
 
 
 def _key(value: Any, name: str, option: str) -> Any:
+    if isinstance(value, BadValueError):
+        raise DataError(f"{option} needs every value of {name!r}. {value}")
     if isinstance(value, np.ndarray | np.generic) and value.size == 1:
         value = value.item()
     if not isinstance(value, str | bytes | int | float | None):
@@ -94,7 +96,8 @@ def _codes(values: Sequence[Any]) -> Numbers:
 def _draw(part: Part, shares: NDArray[np.float64], groups: list[Any] | None, seed: int) -> Numbers:
     """Each sample's split, such that each class is divided in the same shares."""
     shares = shares / shares.sum()
-    labels = part.fields["label"].alone().values() if "label" in part.fields else [None] * len(part)
+    column = part.fields["label"].alone() if "label" in part.fields else None
+    labels = column.values() if column and is_class(column.first()) else [None] * len(part)
     classes = _codes([label if is_class(label) else None for label in labels])
     generator = np.random.default_rng(seed)
     if groups is not None:

@@ -3,14 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardkit.errors import DataError, UsageError, storage_errors
 from shardkit.sources import files
 from shardkit.sources.cell_files import CellFiles, Finder, Unfound
-from shardkit.sources.cell_values import holds_images, image_column, typed_column
+from shardkit.sources.cell_values import holds_images, image_column, typed_column, whole_numbers
 from shardkit.sources.columns import Column, Numbered, Values
 from shardkit.sources.kinds import ONE_SAMPLE_KINDS, kind_of
 from shardkit.sources.names import base_name, counted, is_split_name, some, split_in_file_name, stem
@@ -30,6 +30,8 @@ class _Sheet:
     tables: list[tuple[str, Table]]
 
     def __post_init__(self) -> None:
+        spellings = {"label": "label"}
+        self.tables = [(path, _respelled(table, spellings)) for path, table in self.tables]
         self.names = list(dict.fromkeys(name for _, table in self.tables for name in table.columns))
         self.origins = [table.origin(row) for _, table in self.tables for row in range(len(table))]
         self.folders = [folder for path, table in self.tables for folder in [files.parent(path)] * len(table)]
@@ -43,6 +45,17 @@ class _Sheet:
         types = set(map(type, cells)) - {type(None)}
         # One table's ids may all look like numbers where another's do not.
         return list(self.texts(name)) if str in types and len(types) > 1 and len(self.tables) > 1 else cells
+
+
+def _respelled(table: Table, spellings: dict[str, str]) -> Table:
+    """The table with its columns in the letter case that earlier tables gave them."""
+    folded = Counter(name.lower() for name in table.columns)
+    names = {n: spellings.setdefault(n.lower(), n) if folded[n.lower()] == 1 else n for n in table.columns}
+    return replace(
+        table,
+        columns={names[name]: cells for name, cells in table.columns.items()},
+        spellings={names[name]: texts for name, texts in table.spellings.items()},
+    )
 
 
 def list_tables(paths: list[str], options: SourceOptions) -> Found:
@@ -110,15 +123,23 @@ def _list(splits: dict[str, list[str]], options: SourceOptions) -> Found:
 
 def _part(sheet: _Sheet, found: Found, options: SourceOptions, is_metadata: bool = False) -> Part:
     assert found.fingerprint is not None
-    for path, _ in sheet.tables:
+    for path, table in sheet.tables:
         found.fingerprint.add_file(path)
+        found.notices += table.notices
+    options = options.spelled_as(sheet.names)
     if not sheet.origins:
         raise DataError(f"{sheet.tables[0][0]}: the table has no rows. Check that it is the right file.")
     if options.root and not files.is_folder(options.root):
         raise UsageError(f"--root {options.root}: there is no such folder. Give the folder that the cells start from.")
     finder = Finder(options.root and files.absolute(options.root))
     cells = {name: sheet.cells(name) for name in sheet.names}
-    paths = _file_columns(sheet, cells, finder, options, found.notices)
+    paths = {
+        name: [
+            finder.resolve(text, folder, origin) if text else None
+            for text, folder, origin in zip(sheet.texts(name), sheet.folders, sheet.origins, strict=True)
+        ]
+        for name in _file_columns(sheet, cells, finder, options, found.notices)
+    }
     if paths:
         found.options_used.add("root")
     cells |= paths
@@ -139,7 +160,9 @@ def _part(sheet: _Sheet, found: Found, options: SourceOptions, is_metadata: bool
         elif holds_images(column):
             fields[name] = Ref(image_column(column, origins, options.max_sample_bytes))
         else:
-            fields[name] = Ref(typed_column(column))
+            is_label = options.label == (name,) or (not options.label and name == "label")
+            is_text = all(name in table.spellings for _, table in sheet.tables if name in table.columns)
+            fields[name] = Ref(typed_column(whole_numbers(column) if is_label and is_text else column))
     return Part.of(Samples(names, origins, fields))
 
 
@@ -156,8 +179,9 @@ def _file_fields(
     kind = next(iter(kinds), "image")
     if kind == "video":
         found.options_used |= VIDEO_OPTIONS
-    if is_metadata and name.endswith("file_name"):
-        short = name.removesuffix("file_name").rstrip("_") or {"nifti": "image", "npy": "array"}.get(kind, kind)
+    if (is_metadata and name.endswith("file_name")) or (taken == ["file"] and name not in options.named_fields()):
+        short = name.removesuffix("file_name").removesuffix("file").rstrip("_")
+        short = short or {"nifti": "image", "npy": "array"}.get(kind, kind)
         name = name if short in taken else short
     column = CellFiles("", paths, options.max_sample_bytes, sampling_of(options))
     own = file_fields(replace(column, names=real), kind)
@@ -166,50 +190,62 @@ def _file_fields(
 
 def _file_columns(
     sheet: _Sheet, cells: dict[str, list[Any]], finder: Finder, options: SourceOptions, notices: list[str]
-) -> dict[str, list[Any]]:
-    """The path of each cell's file, for each column that names files."""
-    reserved = {"label", *(options.label or ()), *(options.one_hot or ()), options.split_by, options.group_by}
-    candidates, unfound = [], {}
-    for name, column in cells.items():
-        first = next((cell for cell in column if cell is not None), None)
-        if isinstance(first, bool) or not isinstance(first, str | int | np.integer):
-            continue
-        texts = sheet.texts(name)
-        rows = [row for row, text in enumerate(texts) if text]
-        tried = {row: texts[row] or "" for row in rows[:: max(1, len(rows) // _CELLS_TRIED)]}
-        has_suffix = 2 * sum(kind_of(text.strip()) in ONE_SAMPLE_KINDS for text in tried.values()) > len(tried)
-        if not has_suffix and name in reserved:
-            continue
-        hits = {row: paths[0] for row, text in tried.items() if (paths := finder.find(text, sheet.folders[row]))}
-        if hits and (has_suffix or 2 * len(hits) >= len(tried)):
-            # Of two columns that lead to the same files, the one that looks most like file names is taken.
-            candidates.append(((not has_suffix, not isinstance(first, str), -len(set(hits.values()))), name, hits))
-        elif has_suffix and "://" not in str(first):
-            unfound[name] = finder.resolve(str(first), sheet.folders[rows[0]], sheet.origins[rows[0]])
-
-    chosen: dict[str, set[str]] = {}
-    for (lacks_suffix, is_number, _), name, hits in sorted(candidates, key=lambda candidate: candidate[0]):
-        folders = {files.parent(path) for path in hits.values()}
-        if not (chosen and lacks_suffix and (is_number or any(folders & others for others in chosen.values()))):
-            chosen[name] = folders
-    for name, message in unfound.items():
-        if options.fields and name not in options.named_fields():
-            continue
-        if not chosen and not any(map(holds_images, cells.values())):
-            raise DataError(f"{message} Give the folder of the files in the column {name} with --root.")
-        notices.append(f"{message} The column {name} is kept as text.")
+) -> list[str]:
+    """The columns that name files."""
+    trials = [trial for name in cells if (trial := _try_column(sheet, name, cells[name], finder, options))]
+    chosen: list[_Trial] = []
+    # Of an id and a file name that lead to the same folder, the one that looks most like file names is taken.
+    for trial in sorted(trials, key=lambda trial: (not trial.has_suffix, trial.is_number, -len(trial.paths))):
+        is_spare = chosen and (trial.is_number or any(trial.folders & other.folders for other in chosen))
+        if trial.paths and (trial.has_suffix or not is_spare):
+            chosen.append(trial)
+    has_data = chosen or any(map(holds_images, cells.values()))
+    for trial in trials:
+        if not trial.paths and (not options.fields or trial.name in options.named_fields()):
+            if not has_data:
+                raise DataError(f"{trial.failure} Give the folder of the files in the column {trial.name} with --root.")
+            notices.append(f"{trial.failure} The column {trial.name} is kept as text.")
     if options.root and not chosen:
         raise UsageError(f"--root {options.root}: no column of {sheet.tables[0][0]} names files in it. Check both.")
-    if not chosen and not unfound and (ids := [name for name in cells if _is_named_like_files(name, cells[name])]):
+    if not has_data and not options.fields and (ids := [n for n in cells if _is_named_like_files(n, cells[n])]):
         notices.append(f"{sheet.tables[0][0]}: found no files for the column {ids[0]}. If it names some, give --root.")
-    return {
-        name: [
-            finder.resolve(text, folder, origin) if text else None
-            for text, folder, origin in zip(sheet.texts(name), sheet.folders, sheet.origins, strict=True)
-        ]
-        for name in cells
-        if name in chosen
-    }
+    return [name for name in cells if any(trial.name == name for trial in chosen)]
+
+
+class _Trial(NamedTuple):
+    """What some cells of a column lead to."""
+
+    name: str
+    has_suffix: bool
+    is_number: bool
+    paths: set[str]
+    failure: str = ""
+
+    @property
+    def folders(self) -> set[str]:
+        return set(map(files.parent, self.paths))
+
+
+def _try_column(sheet: _Sheet, name: str, cells: list[Any], finder: Finder, options: SourceOptions) -> _Trial | None:
+    """None for a column that neither leads to files nor looks as if it should."""
+    first = next((cell for cell in cells if cell is not None), None)
+    if isinstance(first, bool) or not isinstance(first, str | int | np.integer) or "://" in str(first):
+        return None
+    texts = sheet.texts(name)
+    rows = [row for row, text in enumerate(texts) if text]
+    tried = {row: texts[row] or "" for row in rows[:: max(1, len(rows) // _CELLS_TRIED)]}
+    has_suffix = 2 * sum(kind_of(text.strip()) in ONE_SAMPLE_KINDS for text in tried.values()) > len(tried)
+    reserved = ("label", *(options.label or ()), *(options.one_hot or ()), options.split_by)
+    if not has_suffix and name in reserved:
+        return None
+    hits = [paths[0] for row, text in tried.items() if (paths := finder.find(text, sheet.folders[row]))]
+    if has_suffix and not hits:
+        failure = finder.resolve(tried[rows[0]], sheet.folders[rows[0]], sheet.origins[rows[0]])
+        return _Trial(name, True, False, set(), failure)
+    is_number = not isinstance(first, str)
+    # Numbers that repeat are classes or counts, even where files happen to have such names.
+    is_likely = has_suffix or (2 * len(set(hits)) > len(tried) if is_number else 2 * len(hits) >= len(tried) > 0)
+    return _Trial(name, has_suffix, is_number, set(hits)) if is_likely else None
 
 
 def _is_named_like_files(name: str, cells: Sequence[Any]) -> bool:
@@ -218,10 +254,8 @@ def _is_named_like_files(name: str, cells: Sequence[Any]) -> bool:
 
 def _unite(sheet: _Sheet, cells: dict[str, list[Any]], key: str, options: SourceOptions) -> list[int]:
     """The first row for each file, with its empty cells filled from later ones. Rows that disagree are an error."""
-    is_range = any(".." in name for name in (*(options.one_hot or ()), *(options.label or ())))
-    compared = [name for name in cells if not options.fields or name in options.named_fields()]
-    if is_range and options.fields:
-        compared += _in_ranges(list(cells), (*(options.one_hot or ()), *(options.label or ())))
+    named = {*options.named_fields(), *_in_ranges(list(cells), options.one_hot or options.label or ())}
+    compared = [name for name in cells if not options.fields or name in named]
     texts, first_rows, start = sheet.texts(key), dict[Any, int](), 0
     for _, table in sheet.tables:
         seen: Counter[Any] = Counter()  # A table may have several rows for one file, such as one for each caption.
@@ -250,5 +284,5 @@ def _in_ranges(names: list[str], items: Sequence[str]) -> list[str]:
 
 def _is_same(first: Any, second: Any) -> bool:
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
-        return np.array_equal(first, second, equal_nan=True)
+        return np.array_equal(first, second) or repr(np.asarray(first).tolist()) == repr(np.asarray(second).tolist())
     return bool(isinstance(first, Unfound) or first == second or (first != first and second != second))
