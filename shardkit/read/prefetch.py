@@ -83,6 +83,8 @@ class Prefetcher:
             self._work.notify()
             asked = perf_counter()
             while not (self._flights and self._flights[0].done):
+                if self._closed:
+                    raise LoaderError("The reading threads have been stopped.")
                 self._progress.wait(self._patience(asked))
             flight = self._flights.popleft()
             self._handed_over = [flight.size]
@@ -101,6 +103,7 @@ class Prefetcher:
             self._tasks.clear()
             self._jobs, self._waiting = iter(()), None
             self._work.notify_all()
+            self._progress.notify_all()
         deadline = perf_counter() + _JOIN_SECONDS
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():

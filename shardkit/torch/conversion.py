@@ -43,12 +43,14 @@ class Conversion:
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
+    def shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        axis = self.channel_axis
+        return stored if axis is None else (*stored[:axis], stored[-1], *stored[axis:-1])
+
     def view(self, memory: NDArray[np.uint8], shape: tuple[int, ...]) -> torch.Tensor:
-        if self.channel_axis is not None:
-            shape = (*shape[: self.channel_axis], shape[-1], *shape[self.channel_axis : -1])
         if not len(memory):
-            return torch.empty(shape, dtype=self.dtype)
-        return torch.from_numpy(memory).view(self.dtype).view(shape)
+            return torch.empty(self.shape(shape), dtype=self.dtype)
+        return torch.from_numpy(memory).view(self.dtype).view(self.shape(shape))
 
     def apply(self, source: NDArray[Any], target: torch.Tensor) -> None:
         rows = as_tensor(source)
@@ -84,9 +86,8 @@ def _affine(
     span = constants.high - constants.low
     offset, scale = constants.low + span * np.array(constants.mean), 1 / (span * np.array(constants.std))
     shape = (-1, *[1] * trailing_axes)
-    return torch.tensor(offset, dtype=dtype, device=device).view(shape), torch.tensor(
-        scale, dtype=dtype, device=device
-    ).view(shape)
+    offsets, scales = (torch.tensor(values, dtype=dtype, device=device).view(shape) for values in (offset, scale))
+    return offsets, scales
 
 
 class Conversions:

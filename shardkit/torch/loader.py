@@ -1,19 +1,21 @@
 """The Loader: which pass comes next, and handing its batches over."""
 
 import logging
+import multiprocessing
 import os
+import pickle
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from time import perf_counter
 from typing import Any
 
+import cloudpickle
 import torch
 from numpy.typing import ArrayLike
 
 from shardkit.errors import UsageError, whole_number
 from shardkit.read.dataset import Dataset
-from shardkit.read.feed import Reading, ThreadFeed
+from shardkit.read.feed import Reading
 from shardkit.read.options import IOOptions
 from shardkit.read.order import Cursor, Order, Shuffle
 from shardkit.read.ranks import checked_ranks, resolve_ranks
@@ -22,8 +24,10 @@ from shardkit.read.stored import as_dataset
 from shardkit.read.transforming import Transform, Transformer
 from shardkit.torch.conversion import Conversions, DType, Normalize
 from shardkit.torch.delivery import HostDelivery
+from shardkit.torch.device import CudaUploader, Uploader, available_device, parse_device
+from shardkit.torch.passes import Pass
 from shardkit.torch.stats import LoaderStats
-from shardkit.torch.threads import use_one_core
+from shardkit.torch.workers import Workers
 
 _log = logging.getLogger("shardkit")
 _RESTARTS_BEFORE_WARNING = 2
@@ -45,7 +49,7 @@ class Loader:
         normalize: `(mean, std)` for stored pixels, in the units of `dataset.stats()`. False leaves a deferred
             normalisation undone.
         dtype: The floating-point type of images, or "stored" for no conversion of anything.
-        device: Where the tensors arrive.
+        device: Where the tensors arrive. "cuda" is the device that is current when a pass begins.
         rank, world_size: By default from the process group, else from RANK and WORLD_SIZE.
         io: Settings that change speed, never results.
     """
@@ -71,6 +75,12 @@ class Loader:
         self.dataset = as_dataset(dataset)
         self.batch_size, self.drop_last = whole_number("batch_size", batch_size), bool(drop_last)
         seed = whole_number("seed", seed, least=0)
+        if not isinstance(io, IOOptions):
+            raise UsageError(f"io must be an IOOptions, such as IOOptions(threads=4), not {io!r}.")
+        if not (transform is None or callable(transform)):
+            raise UsageError(
+                f"transform must be a function of (sample, rng), not {transform!r}. Compose joins several."
+            )
         if not len(self.dataset):
             raise UsageError(f"{self.dataset._stored[0].path}: the dataset, or this view of it, has no samples.")
         if rank is not None or world_size is not None:
@@ -80,14 +90,17 @@ class Loader:
         chosen = self.dataset._chosen(fields)
         transformer = None if transform is None else Transformer(transform, seed)
         self._reading = Reading(self.dataset, chosen, transformer, io, self._order.reads_runs)
-        self._delivery = HostDelivery(Conversions(chosen, normalize, dtype))
+        self._conversions = Conversions(chosen, normalize, dtype)
+        self._device = parse_device(device)
+        self._delivery: HostDelivery | Uploader | None = None
+        self._idle_workers: Workers | None = None
         self._start = Cursor()
         """Where the next pass begins."""
         self._cursor = self._start
         """How far the latest pass has come."""
-        self._pass: _Pass | None = None
+        self._pass: Pass | None = None
         self._restarts = 0
-        self._announced = False
+        self._announced = self._warned = False
 
     def __len__(self) -> int:
         """The batches in a whole epoch, the same on every rank."""
@@ -100,15 +113,25 @@ class Loader:
         if not count:
             self._start = self._cursor = Cursor(self._start.epoch + 1)
             return
-        feed = ThreadFeed(self._reading, self._order.steps(self._start, steps, rank), self._delivery, use_one_core)
-        this = self._pass = _Pass(feed)
+        own_steps = self._order.steps(self._start, steps, rank)
+        this = self._pass = Pass(self._reading, own_steps, count, self._current_delivery(), self._take_workers())
         try:
-            feed.start()
+            this.start()
             for left in reversed(range(count)):
                 # No local name holds the batch, so its memory is free as soon as the consumer drops it.
                 yield self._next_batch(this, is_last=not left)
         finally:
-            feed.close()
+            this.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings and the place, but no thread, process or buffer. Its transform may be a lambda."""
+        state = {**vars(self), "_pass": None, "_delivery": None, "_idle_workers": None}
+        state["_reading"] = replace(self._reading, transformer=None), cloudpickle.dumps(self._reading.transformer)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        reading, transformer = state["_reading"]
+        vars(self).update(state, _reading=replace(reading, transformer=pickle.loads(transformer)))
 
     @property
     def epoch(self) -> int:
@@ -152,6 +175,25 @@ class Loader:
     def _epoch_steps(self, world_size: int) -> Steps:
         return Steps(len(self.dataset), world_size, self.batch_size, self.drop_last)
 
+    def _current_delivery(self) -> HostDelivery | Uploader:
+        """Kept from pass to pass, with its buffers."""
+        device = available_device(self._device)
+        if self._delivery is None or self._delivery.device != device:
+            self._delivery = (CudaUploader if device.type == "cuda" else HostDelivery)(self._conversions, device)
+        return self._delivery
+
+    def _take_workers(self) -> Workers | None:
+        """The last pass's workers, or new ones. No two passes share them."""
+        io = self._reading.io
+        if io.processes and multiprocessing.current_process().daemon:
+            _log.warning("shardkit: a daemon process cannot start worker processes, so this Loader uses threads.")
+            self._reading = replace(self._reading, io=replace(io, processes=0))
+            return None
+        idle, self._idle_workers = self._idle_workers, None
+        if idle and idle.owner == os.getpid():
+            return idle
+        return Workers(io.processes) if io.processes else None
+
     def _begin(self) -> tuple[int, Steps]:
         rank, world_size, origin = self._ranks()
         steps = self._epoch_steps(world_size)
@@ -163,52 +205,23 @@ class Loader:
         if world_size > 1 and not self._announced:
             self._announced = True
             _log.warning("shardkit: reading as rank %d of %d, from %s.", rank, world_size, origin)
-        if self._cursor != self._start:
-            self._restarts += 1
-            if self._restarts == _RESTARTS_BEFORE_WARNING:
-                warnings.warn(
-                    f"This Loader has started epoch {self.epoch} again more than once without finishing it, and gives "
-                    "the same batches each time. Keep one iterator, or call set_epoch() before each pass.",
-                    stacklevel=3,
-                )
+        self._restarts = self._restarts + 1 if self._cursor != self._start else 0
+        if self._restarts == _RESTARTS_BEFORE_WARNING and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"This Loader has started epoch {self.epoch} again more than once without finishing it, and gives the "
+                "same batches each time. Keep one iterator, or call set_epoch() with a new epoch before each pass.",
+                stacklevel=3,
+            )
         self._move_to(self._start)
         return rank, steps
 
-    def _next_batch(self, this: "_Pass", is_last: bool) -> dict[str, Any]:
+    def _next_batch(self, this: Pass, is_last: bool) -> dict[str, Any]:
         cursor, batch = this.take()
         if this.moves_cursor:
             self._cursor = cursor
         if is_last:  # Trainers that count batches never ask for one more, so the epoch ends here.
             if this.moves_cursor:
                 self._start = cursor
-            this.feed.close()
+            self._idle_workers = this.finish()
         return batch
-
-
-class _Pass:
-    """One iteration's feed, and the time spent waiting for it."""
-
-    def __init__(self, feed: ThreadFeed) -> None:
-        self.feed = feed
-        self.moves_cursor = True
-        self._began = self._latest = perf_counter()
-        self._batches = self._samples = self._bytes = 0
-        self._waited = 0.0
-
-    def take(self) -> tuple[Cursor, dict[str, Any]]:
-        asked = perf_counter()
-        step, size, batch = self.feed.take()
-        self._latest = perf_counter()
-        self._waited += self._latest - asked
-        self._batches, self._samples, self._bytes = (
-            self._batches + 1,
-            self._samples + len(step.slots),
-            self._bytes + size,
-        )
-        return step.after, batch
-
-    def stats(self) -> LoaderStats:
-        spent = self.feed.stage_seconds()
-        total = sum(spent.values()) or 1.0
-        stages = {stage: self._waited * seconds / total for stage, seconds in spent.items()}
-        return LoaderStats(self._batches, self._samples, self._bytes, self._latest - self._began, self._waited, stages)

@@ -17,7 +17,7 @@ class LoaderStats:
     waited: float = 0.0
     """The part of `seconds` that the loop spent waiting for a batch."""
     stages: dict[str, float] = field(default_factory=dict)
-    """`waited`, shared among the stages as the workers' time was: index, read, check, decode, transform, convert."""
+    """`waited`, shared among the stages as the time of the reading threads and processes was."""
 
     @property
     def slowest_stage(self) -> str | None:
