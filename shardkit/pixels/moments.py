@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_EXACT_ROWS = 256  # This many bytes sum within uint16.
+_EXACT_ROWS = 256  # The squares of this many bytes sum within float32's 24 bits, in any order.
 _BLOCK = 1 << 18
 
 
@@ -36,14 +36,13 @@ def _measure_bytes(pixels: NDArray[np.uint8]) -> NDArray[np.float64]:
     """Sums down the columns, which vectorise whatever the channel count, and are exact."""
     channels = pixels.shape[-1]
     rows = pixels.reshape(-1, pixels.shape[-2] * channels)
-    totals = np.zeros((2, rows.shape[1]), np.int64)
+    totals = np.zeros((2, rows.shape[1]))
     for start in range(0, len(rows), _EXACT_ROWS):
-        block = rows[start : start + _EXACT_ROWS].astype(np.uint16)
-        totals[0] += np.add.reduce(block, 0, np.uint16)
-        block *= block
-        totals[1] += np.add.reduce(block, 0, np.uint32)
+        block = rows[start : start + _EXACT_ROWS].astype(np.float32)
+        totals[0] += np.einsum("ij->j", block)
+        totals[1] += np.einsum("ij,ij->j", block, block)
     count = pixels.size // channels
-    sums, squares = np.einsum("kwc->kc", totals.reshape(2, -1, channels)).tolist()
+    sums, squares = np.einsum("kwc->kc", totals.astype(np.int64).reshape(2, -1, channels)).tolist()
     return np.array([(count, s / count, (q * count - s * s) / count) for s, q in zip(sums, squares, strict=True)])
 
 

@@ -117,6 +117,8 @@ class Recipe:
             store_plain(field, value, record)
         elif field.role == "points":
             store_points(field, value, self._layout_for_points(pictures), record)
+        elif field.name not in self._steps:
+            raise DataError("the first samples lack it, so how to store it is unknown. Leave it out with --fields.")
         else:
             stored = self._steps[field.name].store(value, spool)
             record.payloads[field.name], record.measures[field.name] = stored.payload, stored.measures

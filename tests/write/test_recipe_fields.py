@@ -199,3 +199,9 @@ def test_axes_after_a_transform_are_told_from_those_before(layout, change, shape
     loaded = {"x": pictures[layout]}
     decoded = decoded_for_transform(loaded, recipe_for({"a": 1}).options, "origin")
     assert converted(with_pictures_marked({"x": change(decoded["x"])}, loaded, "origin"))["x"].shape == shape
+
+
+def test_a_declared_mask_that_no_first_sample_shows_is_not_guessed_at():
+    recipe = recipe_for({"a": 1}, declared={"seg": Field("seg", "array", "uint8", (None, None), "mask", "hw")})
+    with pytest.raises(DataError, match="'seg': the first samples lack it"):
+        record_of(recipe, {"a": 1, "seg": np.ones((9, 9), np.uint8)})
