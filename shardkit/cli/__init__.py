@@ -9,7 +9,10 @@ import typer
 
 from shardkit.cli.common import Command
 from shardkit.cli.convert import convert
+from shardkit.cli.index import index
 from shardkit.cli.info import info
+from shardkit.cli.preview import preview
+from shardkit.cli.verify import verify
 from shardkit.errors import ShardkitError
 
 # Plain help, because Rich's takes longer to import than `--help` may take in all.
@@ -22,6 +25,9 @@ app = typer.Typer(
 )
 app.command(cls=Command)(convert)
 app.command(cls=Command)(info)
+app.command(cls=Command)(verify)
+app.command(cls=Command)(preview)
+app.command(cls=Command)(index)
 
 
 def _print_version(wanted: bool) -> None:

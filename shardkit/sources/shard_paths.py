@@ -1,21 +1,44 @@
-"""Which files a user means by a list of shards: paths, folders, globs and brace lists."""
+"""Which files a user means by a list of shards: paths, URLs, folders, globs and brace lists."""
 
 import fnmatch
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from shardkit.errors import DataError, UsageError, storage_errors
-from shardkit.formats.manifest import MANIFEST, WORK_FOLDER, read_manifest
+from shardkit.formats.manifest import MANIFEST, WORK_FOLDER, Manifest, read_manifest, store_of_shards
 from shardkit.sources.names import is_hidden, natural_key
 from shardkit.storage.store import Store, open_store
+from shardkit.storage.urls import is_url, is_web, redact, split_url
 
 _SHARD_NAME = re.compile(
-    r".*\.(?:tar|tgz|tfrecords?|tfrec|record)(?:-[^./]*\d[^./]*)?(?:\.gz)?", re.IGNORECASE | re.DOTALL
+    r".*(?:\.(?:tar|tgz|tfrecords?|tfrec|record)(?:-[^./]*\d[^./]*)?|-\d{5}-of-\d{5})(?:\.gz)?", re.I | re.DOTALL
 )
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _WILDCARD = re.compile(r"[*?[]")
+
+
+class Location(NamedTuple):
+    """A file or folder."""
+
+    store: Store
+    name: str
+
+    @classmethod
+    def of(cls, path: str) -> "Location":
+        folder, name = _split(path)
+        return cls(open_store(folder), name)
+
+    @property
+    def path(self) -> str:
+        """For messages: a URL's credentials are left out."""
+        return self.store.locate(self.name)
+
+    @property
+    def size(self) -> int | None:
+        return self.store.size(self.name)
 
 
 def is_shard_name(name: str) -> bool:
@@ -23,7 +46,7 @@ def is_shard_name(name: str) -> bool:
 
 
 def is_pattern(path: str) -> bool:
-    return bool(_BRACES.search(path) or _WILDCARD.search(path)) and not _exists(path)
+    return bool(_BRACES.search(path) or (_WILDCARD.search(path) and not is_web(path))) and not _exists(path)
 
 
 def is_dataset(folder: Store) -> bool:
@@ -35,28 +58,32 @@ def is_dataset(folder: Store) -> bool:
     return head.startswith(b'{"checksum": "') or b'"format": "shardkit"' in head
 
 
-def split_path(path: str) -> tuple[Store, str]:
-    """The store that holds a file, and the file's name."""
-    folder, name = os.path.split(path)
-    return open_store(folder or "."), name
+def shards_of(folder: Store, manifest: Manifest) -> list[Location]:
+    store = store_of_shards(folder, manifest)
+    return [Location(store, shard.name) for shard in manifest.shards]
 
 
-def find_shards(patterns: Sequence[str]) -> list[str]:
-    """The shards' full paths, in the order given. A path that exists is never taken for a pattern."""
-    paths = []
+def find_shards(patterns: Sequence[str]) -> list[Location]:
+    """The shards, in the order given. A path that exists is never taken for a pattern."""
+    shards, stores = [], dict[str, Store]()
     for pattern in patterns:
         for expanded in [pattern] if _exists(pattern) else _expand_braces(pattern):
             if not (found := list(_matches(expanded))):
-                raise DataError(f"{expanded}: no tar or TFRecord shard is there. Check the path.")
-            paths += found
-    if repeated := [path for path, count in Counter(paths).items() if count > 1]:
+                raise DataError(f"{redact(expanded)}: no tar or TFRecord shard is there. Check the path.")
+            # Shards of one remote folder share their connections.
+            shards += [Location(stores.setdefault(store.locate(), store), name) for store, name in found]
+    if repeated := [path for path, count in Counter(shard.path for shard in shards).items() if count > 1]:
         raise UsageError(f"{repeated[0]}: the shard is given twice, which would repeat its samples. Give it once.")
-    return paths
+    return shards
+
+
+def _split(path: str) -> tuple[str, str]:
+    folder, name = split_url(path) if is_url(path) else os.path.split(path.rstrip("/" + os.sep) or path)
+    return folder or ".", name
 
 
 def _exists(path: str) -> bool:
-    store, name = split_path(path)
-    return store.size(name) is not None or bool(open_store(path).entries())
+    return Location.of(path).size is not None or bool(open_store(path).entries())
 
 
 def _expand_braces(pattern: str) -> Iterator[str]:
@@ -77,51 +104,38 @@ def _count(first: str, last: str) -> Iterator[str]:
     return (str(number).zfill(width) for number in range(int(first), int(last) + step, step))
 
 
-def _matches(pattern: str) -> Iterator[str]:
-    store, name = split_path(pattern)
-    if store.size(name) is not None:
-        yield store.locate(name)
-        return
-    for path in _glob(pattern) if is_pattern(pattern) else [pattern]:
-        store, name = split_path(path)
-        if store.size(name) is not None:
-            yield store.locate(name)
-        else:
-            yield from _shards_in(open_store(path))
+def _matches(pattern: str) -> Iterator[Location]:
+    for found in _glob(pattern) if is_pattern(pattern) else [Location.of(pattern)]:
+        yield from [found] if found.size is not None else _shards_in(found.store.child(found.name))
 
 
-def _shards_in(folder: Store) -> list[str]:
-    entries = folder.entries()
+def _shards_in(folder: Store) -> list[Location]:
     if is_dataset(folder) and not (manifest := read_manifest(folder)).foreign:
-        return [folder.locate(shard.name) for shard in manifest.shards]
+        return shards_of(folder, manifest)
+    entries = folder.entries()
     if WORK_FOLDER in entries:
         raise DataError(f"{folder.locate()}: the conversion has not finished. Run its command again to resume it.")
-    names = [name for name, size in entries.items() if size is not None and is_shard_name(name) and not is_hidden(name)]
-    return [folder.locate(name) for name in _in_order(names)]
+    return _visible(folder, (name for name, size in entries.items() if size is not None and is_shard_name(name)))
 
 
-def _glob(pattern: str) -> list[str]:
-    folder, name = os.path.split(pattern.rstrip("/" + os.sep))
-    found = []
-    for parent in _glob(folder) if is_pattern(folder) else [folder]:
-        for store in _folders_under(parent) if name == "**" else [open_store(parent or ".")]:
-            if name == "**":
-                found.append(store.locate())
-            elif store.size("") is None:
-                names = [
-                    entry for entry in store.entries() if fnmatch.fnmatchcase(entry, name) and not is_hidden(entry)
-                ]
-                found += map(store.locate, _in_order(names))
-    return found
+def _glob(pattern: str) -> Iterator[Location]:
+    folder, name = _split(pattern)
+    if is_pattern(folder):
+        parents = [found.store.child(found.name) for found in _glob(folder) if found.size is None]
+    else:
+        parents = [open_store(folder)]
+    for parent in parents:
+        if name == "**":
+            yield from _folders_under(parent)
+        else:
+            yield from _visible(parent, (entry for entry in parent.entries() if fnmatch.fnmatchcase(entry, name)))
 
 
-def _folders_under(path: str) -> Iterator[Store]:
-    store = open_store(path or ".")
-    if store.size("") is None:
-        yield store
-        for name in _in_order([name for name, size in store.entries().items() if size is None and not is_hidden(name)]):
-            yield from _folders_under(store.locate(name))
+def _folders_under(folder: Store) -> Iterator[Location]:
+    yield Location(folder, "")
+    for _, name in _visible(folder, (name for name, size in folder.entries().items() if size is None)):
+        yield from _folders_under(folder.child(name))
 
 
-def _in_order(names: list[str]) -> list[str]:
-    return sorted(sorted(names), key=natural_key)
+def _visible(folder: Store, names: Iterable[str]) -> list[Location]:
+    return [Location(folder, name) for name in sorted(sorted(names), key=natural_key) if not is_hidden(name)]

@@ -9,16 +9,16 @@ from typing import IO, Any, NamedTuple
 import joblib
 import numpy as np
 
-from shardkit.errors import DataError, UsageError, storage_errors
+from shardkit.errors import DamagedError, DataError, UsageError, storage_errors
 from shardkit.formats.foreign_fields import Survey, entry_of
 from shardkit.formats.foreign_reading import read_foreign_samples
 from shardkit.formats.index import Index
 from shardkit.formats.index_writing import IndexBuilder
-from shardkit.formats.manifest import ShardInfo
+from shardkit.formats.manifest import ShardInfo, read_manifest
 from shardkit.formats.own_reading import MALFORMED, malformed_samples
 from shardkit.formats.scanning import Scheme, guess_scheme, open_shard
 from shardkit.formats.schema import Field, Role
-from shardkit.sources.shard_paths import split_path
+from shardkit.sources.shard_paths import Location
 from shardkit.storage.machine import usable_cores
 from shardkit.storage.store import ByteView, Int64s
 
@@ -43,6 +43,7 @@ class Scan:
     """The indexes of some shards, waiting in a temporary file."""
 
     scheme: Scheme
+    locations: Sequence[Location]
     shards: list[ScannedShard]
     survey: Survey
     spool: IO[bytes]
@@ -63,9 +64,30 @@ class Scan:
         rows = np.concatenate([self.piece(number).read("row") for number in range(len(self.shards))])
         return rows if len(np.unique(rows)) == len(rows) else None
 
+    def classes(self) -> tuple[str, ...] | None:
+        """The class names in the manifests that lie beside shardkit's own shards, which must match those shards."""
+        listed: dict[str, tuple[ShardInfo, tuple[str, ...] | None]] = {}
+        for store in {store.locate(): store for store, _ in self.locations if self.scheme.own}.values():
+            with suppress(DataError):
+                manifest = read_manifest(store)
+                listed |= {store.locate(info.name): (info, manifest.classes) for info in manifest.shards}
+        found = set()
+        for shard in self.shards:
+            if shard.info.name in listed:
+                info, classes = listed[shard.info.name]
+                if (info.size, info.checksum) != (shard.info.size, shard.info.checksum):
+                    raise DamagedError(f"{shard.info.name}: the shard fails its checksum. Run `shardkit verify`.")
+                found.add(classes)
+            if len(found) > 1:
+                raise DataError(
+                    f"{shard.info.name}: its dataset has other classes than the first, so the same label would stand "
+                    "for two things. Convert it again with --like the first."
+                )
+        return found.pop() if found else None
+
 
 def scan_shards(
-    paths: Sequence[str],
+    locations: Sequence[Location],
     roles: Mapping[str, Role],
     spool: IO[bytes],
     workers: int | None = None,
@@ -75,27 +97,27 @@ def scan_shards(
 
     The fields are guessed from the first samples. Only if a later one does not fit is everything read again.
     """
-    guesses = (guess_scheme(*split_path(path), roles, _SAMPLES_GUESSED_FROM) for path in paths)
+    guesses = (guess_scheme(*location, roles, _SAMPLES_GUESSED_FROM) for location in locations)
     if (scheme := next(filter(None, guesses), None)) is None:
         raise DataError(
-            f"{paths[0]}: there are no samples{' in any of the shards' if len(paths) > 1 else ''}. "
+            f"{locations[0].path}: there are no samples{' in any of the shards' if len(locations) > 1 else ''}. "
             "In a tar, the members of a sample are named KEY.FIELD."
         )
     if scheme.own and roles:
         raise UsageError(
-            f"{paths[0]}: shardkit wrote these shards, which keep their roles. Leave out --image and --mask."
+            f"{locations[0].path}: shardkit wrote these shards, which keep their roles. Leave out --image and --mask."
         )
-    scan = _scan_all(paths, scheme, roles, spool, workers, progress)
+    scan = _scan_all(locations, scheme, roles, spool, workers, progress)
     if not scheme.own and (fields := scan.survey.fields()) != scheme.fields:
-        scan = _scan_all(paths, scheme._replace(fields=fields), roles, spool, workers, progress)
+        scan = _scan_all(locations, scheme._replace(fields=fields), roles, spool, workers, progress)
     return _complete(scan)
 
 
 def rescan_shards(
-    paths: Sequence[str], scheme: Scheme, spool: IO[bytes], workers: int | None, progress: Progress
+    locations: Sequence[Location], scheme: Scheme, spool: IO[bytes], workers: int | None, progress: Progress
 ) -> Scan:
     """Index shards whose scheme is known."""
-    return _complete(_scan_all(paths, scheme, scheme.roles, spool, workers, progress))
+    return _complete(_scan_all(locations, scheme, scheme.roles, spool, workers, progress))
 
 
 def _complete(scan: Scan) -> Scan:
@@ -106,17 +128,17 @@ def _complete(scan: Scan) -> Scan:
 
 
 def _scan_all(
-    paths: Sequence[str],
+    locations: Sequence[Location],
     scheme: Scheme,
     roles: Mapping[str, Role],
     spool: IO[bytes],
     workers: int | None,
     progress: Progress,
 ) -> Scan:
-    scan = Scan(scheme, [], Survey(), spool, [0])
+    scan = Scan(scheme, locations, [], Survey(), spool, [0])
     spool.seek(0)
     with progress(scan.shards.__len__):
-        for shard in _in_parallel(paths, scheme, roles, workers):
+        for shard in _in_parallel(locations, scheme, roles, workers):
             scan.survey.merge(shard.survey, shard.info.name)
             with storage_errors("the temporary index", "write"):
                 scan.bounds.append(scan.bounds[-1] + spool.write(shard.piece or b""))
@@ -125,17 +147,17 @@ def _scan_all(
 
 
 def _in_parallel(
-    paths: Sequence[str], scheme: Scheme, roles: Mapping[str, Role], workers: int | None
+    locations: Sequence[Location], scheme: Scheme, roles: Mapping[str, Role], workers: int | None
 ) -> Iterator[ScannedShard]:
     if workers is None:
-        size = sum(store.size(name) or 0 for store, name in map(split_path, paths))
+        size = sum(location.size or 0 for location in locations)
         workers = usable_cores() if size >= _WORTH_PROCESSES else 1
-    with joblib.Parallel(min(workers, len(paths)), return_as="generator") as parallel:
-        yield from parallel(joblib.delayed(_scan_one)(path, scheme, roles) for path in paths)
+    with joblib.Parallel(min(workers, len(locations)), return_as="generator") as parallel:
+        yield from parallel(joblib.delayed(_scan_one)(location, scheme, roles) for location in locations)
 
 
-def _scan_one(path: str, scheme: Scheme, roles: Mapping[str, Role]) -> ScannedShard:
-    store, name = split_path(path)
+def _scan_one(location: Location, scheme: Scheme, roles: Mapping[str, Role]) -> ScannedShard:
+    (store, name), path = location, location.path
     _check_alike(path, guess_scheme(store, name, {}, 1), scheme)
     survey, builder, piece, count, fits = Survey(), IndexBuilder(scheme.fields), io.BytesIO(), 0, True
     with open_shard(store, name) as (stream, container):

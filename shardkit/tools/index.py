@@ -13,12 +13,22 @@ from numpy.typing import NDArray
 from shardkit.errors import DamagedError, DataError, UsageError
 from shardkit.formats.index import Index
 from shardkit.formats.index_writing import join_indexes
-from shardkit.formats.manifest import MANIFEST, WORK_FOLDER, IndexInfo, Manifest, read_manifest, write_manifest
+from shardkit.formats.manifest import (
+    MANIFEST,
+    WORK_FOLDER,
+    IndexInfo,
+    Manifest,
+    read_manifest,
+    store_of_shards,
+    write_manifest,
+)
 from shardkit.formats.scanning import Scheme, open_shard, scheme_of
 from shardkit.formats.schema import Role
-from shardkit.sources.shard_paths import find_shards, is_dataset, is_pattern, split_path
+from shardkit.sources.shard_paths import Location, find_shards, is_dataset, is_pattern, shards_of
 from shardkit.sources.shard_scan import Progress, Scan, rescan_shards, scan_shards
 from shardkit.storage.store import ByteView, Store, open_store
+from shardkit.storage.urls import is_url, redact, split_url
+from shardkit.storage.urls import scheme_of as scheme_of_url
 from shardkit.tools.verify import datasets_at
 from shardkit.write.progress import show_progress
 
@@ -44,15 +54,19 @@ def rebuild_indexes(path: str | os.PathLike[str], workers: int | None = None) ->
     """Write the index of a dataset, or of each split, again: byte for byte the one that its manifest names."""
     store = open_store(path)
     if store.size("") is not None or is_pattern(os.fspath(path)):
-        raise UsageError(f"{path}: this is not a dataset. To index shards, say where the index goes with -o DIR.")
+        raise UsageError(
+            f"{redact(os.fspath(path))}: this is not a dataset. To index shards, say where the index goes with -o DIR."
+        )
     return [_rebuild(dataset, workers) for dataset in datasets_at(store)]
 
 
 def _rebuild(store: Store, workers: int | None) -> Indexed:
     manifest = read_manifest(store)
-    paths = [store.locate(shard.name) for shard in manifest.shards]
+    locations = shards_of(store, manifest)
     with store.spool() as spool:
-        scan = rescan_shards(paths, scheme_of(store, manifest), spool, workers, _progress(paths))
+        scan = rescan_shards(
+            locations, scheme_of(store_of_shards(store, manifest), manifest), spool, workers, _progress(locations)
+        )
         for expected, found in zip(manifest.shards, scan.shards, strict=True):
             if replace(found.info, name=expected.name) != expected:
                 raise DamagedError(
@@ -75,13 +89,20 @@ def index_shards(
     workers: int | None = None,
 ) -> Indexed:
     """Make `out` a dataset whose samples stay in these shards. `roles` names the fields to decode as images."""
-    store, roles, paths = open_store(out), roles or {}, find_shards(patterns)
+    store, roles, locations = open_store(out), roles or {}, find_shards(patterns)
     earlier = _earlier_index(store)
-    for path in paths:
-        _refuse_compressed(path)
+    for location in locations:
+        _refuse_compressed(location)
+    if len({scheme_of_url(location.path) for location in locations}) > 1 or (
+        is_url(store.locate()) and not is_url(locations[0].path)
+    ):
+        raise UsageError(
+            f"{store.locate()}: give shards from one kind of storage, and keep the index of local shards local."
+        )
     with store.spool() as spool:
-        scan = scan_shards(paths, roles, spool, workers, _progress(paths))
+        scan = scan_shards(locations, roles, spool, workers, _progress(locations))
         _check_roles(scan.scheme, roles)
+        classes = scan.classes()
         content = repr((scan.scheme, [(shard.info.size, shard.info.checksum) for shard in scan.shards]))
         name = f"index-{hashlib.sha256(content.encode()).hexdigest()[:8]}.bin"
         with store.publish(name) as file:
@@ -89,15 +110,15 @@ def index_shards(
         notices = _notices(scan)
     fields = tuple(map(Index.open(store, name).settle, scan.scheme.fields))
     shards = tuple(replace(shard.info, name=_name_from(store, shard.info.name)) for shard in scan.shards)
-    manifest = Manifest(scan.scheme.container, fields, shards, info, foreign=True)
+    manifest = Manifest(scan.scheme.container, fields, shards, info, classes, foreign=True)
     write_manifest(store, manifest)
     if earlier and earlier != name:
         store.delete(earlier)
     return Indexed(store.locate(), manifest, notices)
 
 
-def _progress(paths: Sequence[str]) -> Progress:
-    return partial(show_progress, "Indexing", len(paths), unit="shards")
+def _progress(locations: Sequence[Location]) -> Progress:
+    return partial(show_progress, "Indexing", len(locations), unit="shards")
 
 
 def _earlier_index(store: Store) -> str | None:
@@ -114,11 +135,11 @@ def _earlier_index(store: Store) -> str | None:
     return manifest.index.name
 
 
-def _refuse_compressed(path: str) -> None:
-    with open_shard(*split_path(path)) as (stream, _):
+def _refuse_compressed(location: Location) -> None:
+    with open_shard(*location) as (stream, _):
         if stream.size is None:
             raise DataError(
-                f"{path}: the shard is gzip-compressed, so its samples cannot be read in place. "
+                f"{stream.path}: the shard is gzip-compressed, so its samples cannot be read in place. "
                 "`shardkit convert SHARDS... OUT` takes such shards."
             )
 
@@ -139,8 +160,9 @@ def _notices(scan: Scan) -> list[str]:
 
 def _name_from(store: Store, path: str) -> str:
     """A relative path, if the shard and the index share a folder other than the root, so that they can move."""
-    if "://" in path + store.locate():
-        return path
+    if is_url(path):
+        folder, name = split_url(path)
+        return name if folder == store.locate().rstrip("/") else path
     # Links are resolved, because ".." leads to the real parent. A shard that is itself a link keeps its name.
     home, folder = os.path.realpath(store.locate()), os.path.realpath(os.path.dirname(path))
     try:

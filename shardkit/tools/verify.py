@@ -12,7 +12,15 @@ import numpy as np
 
 from shardkit.errors import DamagedError, DataError, ShardkitError
 from shardkit.formats.index import Index
-from shardkit.formats.manifest import MANIFEST, WORK_FOLDER, Manifest, ShardInfo, read_manifest, splits_in
+from shardkit.formats.manifest import (
+    MANIFEST,
+    WORK_FOLDER,
+    Manifest,
+    ShardInfo,
+    read_manifest,
+    splits_in,
+    store_of_shards,
+)
 from shardkit.read.stored import StoredDataset
 from shardkit.sources.names import is_hidden
 from shardkit.sources.shard_paths import is_shard_name
@@ -80,11 +88,11 @@ def _verify(store: Store) -> Report:
         return Report(store.locate(), problems=[problem])
     report = Report(store.locate(), manifest.samples, len(manifest.shards), manifest.size)
     index = _checked_index(store, manifest, report)
-    first, checked = 0, [0]
+    first, checked, home = 0, [0], store_of_shards(store, manifest)
     with show_progress("Verifying", len(manifest.shards), lambda: checked[0], unit="shards"):
-        for shard, found in zip(manifest.shards, _checksums(store, manifest), strict=True):
+        for shard, found in zip(manifest.shards, _checksums(home, manifest), strict=True):
             if found != shard.checksum:
-                report.problems.append(_examine(store, manifest, shard, found, index, first))
+                report.problems.append(_examine(home, manifest, shard, found, index, first))
             first += shard.samples
             checked[0] += 1
     report.problems += _strangers(store, manifest)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardkit.errors import DataError, StorageError, UsageError
+from shardkit.sources.shard_files import INFLATED
 from shardkit.storage.store import open_store
 from shardkit.write.appending import plan_append
 from shardkit.write.changes import changes_since, changes_since_plan, refusal_of_finished, refusal_of_unfinished
@@ -36,7 +37,7 @@ def convert(source: Any, out: str | os.PathLike[str], **options: Any) -> Result:
     output = Output.survey(store, job.overwrite)
     request = Request.build(source, output, given, parsed)
     lock = nullcontext() if job.dry_run else locked(store, bool(output.datasets), request.notices)
-    with lock, closing(request.pool):
+    with lock, closing(request.pool), closing(INFLATED):
         if Output.survey(store, job.overwrite) != output:
             raise StorageError(f"{store.locate()}: another conversion has just written here. Run the command again.")
         if not job.dry_run:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from shardkit.errors import DataError, UsageError
 from shardkit.formats.schema import Field, Role
-from shardkit.write.carrying import carried_field
+from shardkit.write.carrying import carried_field, refuse_second_normalization
 from shardkit.write.pixel_fields import Intake, id_dtype, infer_image, infer_mask, pixel_dtype
 from shardkit.write.pixel_options import PixelOptions
 from shardkit.write.plain_fields import infer_plain, infer_points
@@ -31,6 +31,7 @@ def infer_fields(
     """
     names = [name for name in {**sightings, **declared} if sightings.get(name) or name in declared]
     _check_names(names)
+    refuse_second_normalization(declared, options)
     usable = {name: _usable(sightings.get(name, ()), declared.get(name)) for name in names}
     seen = {name: found[0] for name, found in usable.items() if found}
     known: dict[str, Role] = {name: field.role for name, field in {**earlier, **declared}.items() if field.role}

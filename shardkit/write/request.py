@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardkit.errors import DataError, UsageError
@@ -12,6 +12,7 @@ from shardkit.formats.manifest import MANIFEST, Manifest, read_manifest, splits_
 from shardkit.sources.listing import list_source
 from shardkit.sources.protocol import Listing, Source
 from shardkit.storage.store import open_store
+from shardkit.write.carrying import carried_options
 from shardkit.write.feed import Feed
 from shardkit.write.local_output import refuse_overlap
 from shardkit.write.notices import Notices
@@ -64,6 +65,8 @@ class Request:
             )
         listing = list_source(source, options.source, known, may_add)
         refuse_overlap(output.store, listing.paths)
+        if not (appending or like):
+            options = replace(options, pixels=carried_options(options.pixels, given, listing))
         for notice in listing.notices:
             notices.add(notice)
         users_code = listing.fingerprint is None or job.transform is not None

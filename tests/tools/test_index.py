@@ -197,7 +197,9 @@ def test_patterns(tmp_path):
         (tmp_path / name).write_bytes(b"")
     cases = {"a/s-{008..010}.tar": [0, 1, 2], "a/s-{010,008}.tar": [2, 0], "a": [0, 1, 2], "*/s-00?.tar": [0, 1]}
     for pattern, expected in (cases | {"**/t.*": [3], "b/c/": [3], names[4]: [4]}).items():
-        assert find_shards([f"{tmp_path}/{pattern}"]) == [str(tmp_path / names[n]) for n in expected], pattern
+        assert [shard.path for shard in find_shards([f"{tmp_path}/{pattern}"])] == [
+            str(tmp_path / names[n]) for n in expected
+        ], pattern
     with pytest.raises(DataError, match=r"s-011\.tar: no tar"):
         find_shards([f"{tmp_path}/a/s-{{010..011}}.tar"])
     with pytest.raises(UsageError, match="twice"):
@@ -225,3 +227,20 @@ def test_what_cannot_be_indexed_is_one_clear_error(tmp_path, shards, message):
     with pytest.raises(DataError, match=message):
         indexed(tmp_path, shards)
     assert not list(tmp_path.glob("idx/*"))
+
+
+def test_shards_behind_a_url_are_indexed_verified_and_converted(tmp_path):
+    import fsspec
+
+    memory, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    for number in range(2):
+        memory.pipe(f"{url}/s{number}.tar", tar_bytes([(f"{number}.bin", bytes([number]))]))
+    for out in (tmp_path / "idx", url):
+        index_shards([f"{url}/s*.tar"], out)
+        rebuild_indexes(out)
+        assert not verify(out)[0].problems
+        assert column(shardkit.open(out), "bin") == [b"\0", b"\1"]
+    for number, source in enumerate((url, f"{url}/s{{0,1}}.tar")):
+        shardkit.convert(source, tmp_path / str(number), workers=1, progress=False)
+        assert column(shardkit.open(tmp_path / str(number)), "bin") == [b"\0", b"\1"]
+    memory.rm(url, recursive=True)
