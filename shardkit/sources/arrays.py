@@ -135,6 +135,7 @@ class Rows(Column):
 
     def __post_init__(self) -> None:
         array = self.array
+        self._is_plain = array.dtype.kind in "biufc" and array.dtype.isnative
         is_small = array.nbytes <= _SMALL_ARRAY_BYTES and not array.dtype.hasobject
         self._block_rows = array.shape[0] if is_small and array.chunk_rows == 1 else array.chunk_rows
 
@@ -142,13 +143,15 @@ class Rows(Column):
         return len(self.rows)
 
     def get(self, number: int) -> Any:
-        array, row = self.array, int(self.rows[number])
+        array, row = self.array, self.rows.item(number)
         if fault := array.fault(row):
             raise fault
         if self._block_rows == 1:
             return member(array.read(row, row + 1)[0], self.path)
         start = row - row % self._block_rows
         value = _blocks.get(array, start, min(start + self._block_rows, array.shape[0]))[row - start]
+        if self._is_plain:
+            return value.copy() if len(array.shape) > 1 else value
         value = member(value, self.path)
         return value.copy() if isinstance(value, np.ndarray) and value.base is not None else value
 

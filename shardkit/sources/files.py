@@ -175,9 +175,10 @@ class Fingerprint:
 
     def add(self, root: str, names: Iterable[str]) -> None:
         """Take in these files, each of which must exist."""
+        prefix = join(root, "")
         for name in names:
-            status = _status(join(root, name))
-            self.add_text(f"{name}\0{status.st_size}\0{status.st_mtime_ns}")
+            status = _status(prefix + name)
+            self._digest.update(f"{name}\0{status.st_size}\0{status.st_mtime_ns}\n".encode("utf-8", "surrogatepass"))
 
     def add_file(self, path: str) -> None:
         folder, name = os.path.split(path)

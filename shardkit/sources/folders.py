@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import combinations, groupby
 
 from shardkit.errors import DataError
 from shardkit.sources import files
@@ -37,7 +37,7 @@ def main_kind(tree: files.Tree, options: SourceOptions) -> str | None:
     counts = Counter(map(kind_of, tree.names))
     if options.frames and counts["image"]:
         return "image"
-    kind = max(("hdf5", *ONE_SAMPLE_KINDS), key=lambda kind: counts[kind])
+    kind = max((*ONE_SAMPLE_KINDS, "hdf5"), key=lambda kind: counts[kind])
     return kind if counts[kind] else "table" if counts["table"] else None
 
 
@@ -117,6 +117,8 @@ def _top(name: str, prefix: str = "") -> str:
 
 
 def _by_top(names: list[str], prefix: str = "") -> dict[str, list[str]]:
+    if not prefix and not any("/" in name for name in names):
+        return {"": names}
     tops: dict[str, list[str]] = defaultdict(list)
     for top, run in groupby(names, lambda name: _top(name, prefix)):
         tops[top] += run
@@ -191,27 +193,35 @@ def _check_shared_stems(root: str, group: _Group, notices: list[str]) -> None:
             notices.append(f"{root}: some files are named as masks. To pair them, give image={root} mask={root}.")
         return
     tops = _by_top(group.names, group.prefix)
-    named = [top for top in tops if _ROLE_FOLDER.search(top.lower())]
-    for folders in (named[:8], list(tops)[:3]):
-        stems = {top: {_bare_stem(name) for name in tops[top][:50_000]} for top in folders}
-        for first, second in ((a, b) for a in folders for b in folders if a < b):
-            if len(stems[first] & stems[second]) < 0.9 * max(len(stems[first]), len(stems[second])):
-                continue
-            shared = (
-                f"{root}: the folders {group.prefix}{first} and {group.prefix}{second} hold files of the same names"
-            )
-            if {first, second} <= set(named):
-                image, mask = sorted((first, second), key=lambda top: not re.search("im|rgb", top.lower()))
-                image, mask = (files.join(root, group.prefix + top) for top in (image, mask))
-                raise DataError(
-                    f"{shared}, so they look like images and masks. To pair them, give image={image} mask={mask} as "
-                    f"the source. If they are classes, say so with --classes {','.join(sorted(tops))}."
-                )
-            notices.append(
-                f"{shared}. They are taken as classes. For images and masks, give image=FOLDER mask=FOLDER; "
-                "for videos, add --frames."
-            )
-            return
+    escape = f"If the folders are classes, say so with --classes {','.join(sorted(tops)[:8])}."
+    _refuse_images_and_masks(root, group.prefix, tops, escape)
+    for top in list(tops)[:3]:
+        prefix = f"{group.prefix}{top}/"
+        _refuse_images_and_masks(root, prefix, _by_top(tops[top], prefix), escape)
+    if pair := _sharing_stems(tops, list(tops)[:3]):
+        notices.append(
+            f"{files.join(root, group.prefix)}: the folders {pair[0]} and {pair[1]} hold files of the same names. They "
+            "are taken as classes. For images and masks, give image=FOLDER mask=FOLDER; for videos, add --frames."
+        )
+
+
+def _refuse_images_and_masks(root: str, prefix: str, tops: dict[str, list[str]], escape: str) -> None:
+    if pair := _sharing_stems(tops, [top for top in tops if _ROLE_FOLDER.search(top.lower())][:8]):
+        image, mask = sorted(pair, key=lambda top: not re.search("image|img|rgb", top.lower()))
+        raise DataError(
+            f"{files.join(root, prefix)}: the folders {image} and {mask} hold files of the same names, so they look "
+            f"like images and masks. To pair them, give image={files.join(root, prefix + image)} "
+            f"mask={files.join(root, prefix + mask)} as the source. {escape}"
+        )
+
+
+def _sharing_stems(tops: dict[str, list[str]], folders: list[str]) -> tuple[str, str] | None:
+    """Two of these folders that share nearly all their stems."""
+    stems = {top: {_bare_stem(name) for name in tops[top][:50_000]} for top in folders}
+    for first, second in combinations(folders, 2):
+        if len(stems[first] & stems[second]) >= 0.9 * max(len(stems[first]), len(stems[second])):
+            return first, second
+    return None
 
 
 def _bare_stem(name: str) -> str:

@@ -87,6 +87,8 @@ class Hdf5Array(StoredArray):
 
         super().__init__(f"{path}, dataset {name}", dataset.shape, dataset.dtype)
         self._path, self._name, self._matlab_class = path, name, matlab_class(dataset)
+        if self._matlab_class == "char":
+            self.dtype = np.dtype(object)
         self._needs_plugin = False
         self._unwritten: NDArray[np.bool_] | None = None
         self._stored_rows = dataset.chunks[0] if dataset.chunks else max(self.shape[:1] or (1,))

@@ -7,7 +7,7 @@ from shardkit.sources.video import VIDEO_SUFFIXES
 _IMAGE_SUFFIXES = (
     ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .gif .bmp .avif .heic .heif .tif .tiff .btf .ppm .pgm .pbm .pnm"
 )
-ONE_SAMPLE_KINDS = ("video", "nifti", "npy", "npz", "image")
+ONE_SAMPLE_KINDS = ("video", "nifti", "image", "npy", "npz")
 """Files that can each be one sample, in the order that settles a tie between them."""
 _KINDS = {
     **dict.fromkeys(TABLE_SUFFIXES, "table"),
@@ -21,4 +21,6 @@ _KINDS = {
 
 
 def kind_of(name: str) -> str | None:
-    return _KINDS.get(suffix(name))
+    dot = name.rfind(".")
+    # The usual case is settled without `suffix`, which would cost seconds for a million files.
+    return (dot > 0 and name[dot - 1] != "/" and _KINDS.get(name[dot:].lower())) or _KINDS.get(suffix(name))

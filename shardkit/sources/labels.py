@@ -1,5 +1,6 @@
 """The field `label`: --label, --one-hot, --classes, and the ids of class names."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 from shardkit.errors import DataError, UsageError
 from shardkit.formats.schema import Field
 from shardkit.sources.columns import BadValueError, Column, Mapped, Values
-from shardkit.sources.names import some
+from shardkit.sources.names import counted, some
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.samples import Found, Part, Ref
 
@@ -121,8 +122,7 @@ def assign_ids(found: Found, options: SourceOptions, known: Sequence[str] | None
     columns = {split: part.fields["label"].alone() for split, part in found.parts.items() if "label" in part.fields}
     first = next((value for value in (column.first() for column in columns.values()) if value is not None), None)
     own = found.label_names.get("label")
-    if first is not None and (unlabelled := [split for split in found.parts if split not in columns]):
-        found.notices.append(f"{found.where}: the split {some(unlabelled)} has no labels.")
+    _report_missing(found, options, columns, first)
     if not is_class(first) and not (options.classes and isinstance(first, float | np.floating)):
         names = options.classes or own or ()
         fits = isinstance(first, np.ndarray) and first.shape == (len(names),)
@@ -154,6 +154,18 @@ def assign_ids(found: Found, options: SourceOptions, known: Sequence[str] | None
     return classes
 
 
+def _report_missing(found: Found, options: SourceOptions, columns: Mapping[str, Column], first: Any) -> None:
+    if first is None and options.label and not any(column.is_costly for column in columns.values()):
+        raise DataError(f"{found.where}: no sample has a value for --label {options.label[0]}. Name another field.")
+    for split, part in found.parts.items():
+        present = part.fields["label"].column.present() if split in columns else None
+        if present is not None and present.any():
+            count, origin = counted(int((~present).sum()), "sample"), part.samples.origin(int(present.argmin()))
+            found.notices.append(f"{count} will have no label, such as {origin}.")
+    if first is not None and (unlabelled := [split for split in found.parts if split not in columns]):
+        found.notices.append(f"{found.where}: the split {some(unlabelled)} has no labels.")
+
+
 def _text_classes(found: Found, columns: Mapping[str, Column], own: Sequence[str] | None) -> list[str]:
     present: dict[str, set[str]] = {}
     for split, column in columns.items():
@@ -161,13 +173,19 @@ def _text_classes(found: Found, columns: Mapping[str, Column], own: Sequence[str
             raise DataError(f"{found.where}: some labels are text and others not ({odd[0]!r}). Make them all alike.")
         present[split] = {value for value in set(column.values()) if isinstance(value, str)}
     used = {name for names in present.values() for name in names}
-    spellings = Counter(name.lower() for name in used)
-    if alike := sorted(name for name in used if spellings[name.lower()] > 1):
-        found.notices.append(f"{found.where}: classes that differ only in letter case are kept apart: {some(alike)}.")
+    spellings = Counter(map(_plain_spelling, used))
+    if alike := sorted(name for name in used if spellings[_plain_spelling(name)] > 1):
+        found.notices.append(
+            f"{found.where}: these near-equal names are separate classes: {some([*map(ascii, alike)])}."
+        )
     for split, names in present.items():
         if names and (missing := sorted(used - names)):
             found.notices.append(f"{found.where}: the split {split} has no samples of the class {some(missing)}.")
     return [*own, *sorted(used - set(own))] if own else sorted({*used, *found.empty_classes})
+
+
+def _plain_spelling(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().strip(" .")
 
 
 def _settle(

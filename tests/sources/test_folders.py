@@ -105,6 +105,15 @@ def test_images_and_masks_are_not_taken_for_classes(tmp_path, images, masks):
     assert len(names(listed(tmp_path, classes=[images, masks]))) == 6
 
 
+def test_images_and_masks_one_level_down_are_not_one_class(tmp_path):
+    with pytest.raises(DataError, match=r"image=\S+cells.image mask=\S+cells.label"):
+        listed(touch(tmp_path, "cells/image/0.png", "cells/label/0.png"))
+
+
+def test_images_win_over_as_many_annotation_files(tmp_path):
+    assert names(listed(touch(tmp_path, "a.jpg", "a.mat", "a.npy"))) == ["a.jpg"]
+
+
 def test_other_folders_that_share_stems_get_a_notice(tmp_path):
     assert "--frames" in notices(listed(touch(tmp_path, "cat/1.jpg", "cat/2.jpg", "dog/1.jpg", "dog/2.jpg")))
 

@@ -50,6 +50,11 @@ def test_known_classes_are_matched_by_name(source_of):
     assert (listing.classes, values(listing, "label")) == (["dog", "cat", "emu"], [2, 1])
 
 
+@pytest.mark.parametrize("other", ["Caf\xe9", "cafe\u0301", " caf\xe9", "caf\xe9."])
+def test_near_equal_classes_get_a_notice(other):
+    assert "near-equal" in listed([{"label": "caf\xe9"}, {"label": other}]).notices[0]
+
+
 def test_one_hot_columns(source_of):
     source = source_of(id=[1, 2, 3, 4], NV=[0.0, 1, 0, 1], MEL=[0, 0, 0, 1], BCC=[1, 0, 0, 0])
     listing = listed(source, one_hot="NV..BCC")

@@ -107,6 +107,13 @@ def test_labels_saved_as_whole_floats_are_ids(tmp_path):
     assert values(listed(table(tmp_path / "t.csv", "label,x", "1.0,1", "0.5,2")), "label") == [1, 0.5]
 
 
+def test_missing_labels_are_reported(tmp_path):
+    path = table(tmp_path / "t.csv", "n,label,blank", "1,cat,", "2,,")
+    assert "1 sample will have no label" in notices(listed(path))
+    with pytest.raises(DataError, match="no sample has a value for --label blank"):
+        listed(path, label="blank")
+
+
 def test_a_hugging_face_folder(tmp_path):
     touch(tmp_path, "train/a.jpg", "train/b.jpg", "train/unlisted.jpg", "test/c.jpg")
     table(tmp_path / "train/metadata.jsonl", {"file_name": "b.jpg", "text": "B"}, {"file_name": "a.jpg", "text": "A"})
