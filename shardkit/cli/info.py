@@ -81,9 +81,8 @@ def _print_description(description: "Description") -> None:
     for name, statistics in manifest.statistics.items():
         print(f"Statistics of {name}: mean {_numbers(statistics['mean'])}, std {_numbers(statistics['std'])}")
     if manifest.skipped:
-        print(
-            f"Skipped ({len(manifest.skipped):,}{'; --json lists all' if len(manifest.skipped) > _MOST_LISTED else ''}):"
-        )
+        more = "; --json lists all" if len(manifest.skipped) > _MOST_LISTED else ""
+        print(f"Skipped ({len(manifest.skipped):,}{more}):")
         print_rows(
             [[f"row {entry['row']}", entry["name"], entry["reason"]] for entry in manifest.skipped[:_MOST_LISTED]]
         )

@@ -75,7 +75,7 @@ def _new_samples(request: Request, group: list[str], datasets: list[StoredDatase
     numbers = {}
     for name in group:
         source = request.listing.splits[name].source
-        known, fresh, retried = [], [], []
+        known, fresh, retried = list[int](), list[int](), list[int]()
         for number in range(len(source)):
             if present[sample := source.name(number)] > 0:  # Counted, because a table may name a file twice.
                 present[sample] -= 1

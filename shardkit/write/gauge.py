@@ -80,7 +80,9 @@ class SharedGauge(Gauge):
         self.reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (self._tag if sys.platform == "win32" else reduction.DupFd(self._file.fileno()),)
+        if sys.platform == "win32":
+            return _attach, (self._tag,)
+        return _attach, (reduction.DupFd(self._file.fileno()),)
 
     def close(self) -> None:
         if sys.platform != "win32":
@@ -92,5 +94,6 @@ def _attach(handle: Any) -> Gauge:
 
 
 def _map(handle: Any) -> memoryview:
-    memory = mmap.mmap(-1, _SIZE, tagname=handle) if sys.platform == "win32" else mmap.mmap(handle, _SIZE)
-    return memoryview(memory).cast("q")
+    if sys.platform == "win32":
+        return memoryview(mmap.mmap(-1, _SIZE, tagname=handle)).cast("q")
+    return memoryview(mmap.mmap(handle, _SIZE)).cast("q")

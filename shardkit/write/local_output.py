@@ -34,7 +34,7 @@ def refuse_overlap(out: Store, sources: Iterable[str]) -> None:
 def free_space(out: Store) -> int | None:
     """None where it is unknown."""
     if isinstance(out, LocalStore):
-        for folder in (out.path, *Path(out.path).parents):
+        for folder in (Path(out.path), *Path(out.path).parents):
             with suppress(OSError):
                 usage = shutil.disk_usage(folder)
                 return usage.free if usage.total else None

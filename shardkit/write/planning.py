@@ -30,6 +30,7 @@ def plan_conversion(request: Request) -> Plan:
         recipe = recipe_for(request, split, like)
         datasets.append(plan_dataset(request, name, split, recipe))
         like = like or recipe
+        _note_lacking_fields(request, recipe)
     return replace(new_plan(request, datasets), replaced=request.output.own_files())
 
 
@@ -76,6 +77,15 @@ def plan_dataset(request: Request, name: str, split: Split, recipe: Recipe) -> D
         if any(field.name in trial.shapes for trial in trials)
     }
     return DatasetPlan(name, count, shards, _as_json(recipe.to_json()), round(count * size), count * min(sizes), shapes)
+
+
+def _note_lacking_fields(request: Request, recipe: Recipe) -> None:
+    names = {field.name for field in recipe.fields}
+    if request.like and (lacking := [field.name for field in request.like.fields if field.name not in names]):
+        request.notices.add(
+            f"The --like dataset has fields that this one lacks: {', '.join(lacking)}. Options that read the source "
+            "(--label, --one-hot, --fields, --rows, --frames) are not taken from it."
+        )
 
 
 def _try_samples(request: Request, split: Split, recipe: Recipe) -> list[Trial]:

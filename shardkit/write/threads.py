@@ -12,6 +12,8 @@ T = TypeVar("T")
 MAX_WAITING_BYTES = 32 << 20
 _MAX_WAITING = 64  # A waiting video holds an open file.
 _CHEAPEST_SHARED = 150e-6  # Seconds. Cheaper samples only make threads queue for the interpreter's lock.
+_SLOW_IN_A_ROW = 8
+_FEW = 256  # Samples. So few are shared untimed: each may be an hour of video.
 
 
 def one_by_one(work: Callable[[int], T], count: int, gauge: Gauge) -> Generator[T]:
@@ -22,14 +24,15 @@ def one_by_one(work: Callable[[int], T], count: int, gauge: Gauge) -> Generator[
 
 def in_order(work: Callable[[int], T], count: int, gauge: Gauge, size_of: Callable[[T], int]) -> Generator[T]:
     """`work(0)`, `work(1)` and so on. The consumer's thread is one of the `gauge.threads` that are kept busy."""
-    started = time.perf_counter()
+    slow = 0
     for number in range(count):
-        cheap = number > 0 and time.perf_counter() - started < number * _CHEAPEST_SHARED
-        if gauge.threads > 1 and not cheap and (number >= 16 or count < 1024):
+        if gauge.threads > 1 and (count <= _FEW or slow >= _SLOW_IN_A_ROW):
             yield from _Team(work, number, count, gauge, size_of).results()
             return
-        gauge.current = number
-        yield work(number)
+        gauge.current, started = number, time.perf_counter()
+        result = work(number)
+        slow = slow + 1 if time.perf_counter() - started > _CHEAPEST_SHARED else 0
+        yield result
 
 
 class _Team(Generic[T]):

@@ -1,0 +1,296 @@
+"""Running convert on an OUT that is not empty: resume, repair, overwrite and append."""
+
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+import shardkit
+from shardkit import DataError, StorageError, UsageError
+from shardkit.storage.store import open_store
+from shardkit.tools.verify import verify
+from shardkit.write.local_output import locked
+from shardkit.write.notices import Notices
+from tests.write.folders import assert_holds, contents, convert, cut_short, stamps, write_images
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return write_images(tmp_path / "photos", range(24))
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def interrupted(source, out, at="shard-00002", **options):
+    """Press Ctrl-C just before a file is published."""
+    replace = os.replace
+
+    def interrupt(temporary, final):
+        if os.path.basename(final).startswith(at):
+            raise KeyboardInterrupt
+        replace(temporary, final)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", interrupt)
+        convert(source, out, **options)
+
+
+def test_resume_keeps_finished_shards_and_gives_the_same_bytes(photos, out, tmp_path):
+    options = {"shards": 4, "normalize": "auto", "split": "train=0.5,val=0.5"}
+    interrupted(photos, out, **options)
+    for path in (out, out / "train"):
+        with pytest.raises(DataError, match="has not finished"):
+            shardkit.open(path)
+    kept = stamps(out / "train")
+    assert convert(photos, out, dry_run=True, **options).written == convert(photos, out, **options).written == 18
+    assert len(kept) == 2 and kept.items() <= stamps(out / "train").items()
+    convert(photos, tmp_path / "clean", **options)
+    assert contents(out) == contents(tmp_path / "clean")
+
+
+def test_resume_rewrites_a_shard_or_piece_that_was_cut_meanwhile(photos, out, tmp_path):
+    interrupted(photos, out, shards=4)
+    cut_short(out / "shard-00000-of-00004.tar")
+    cut_short(next((out / ".shardkit").glob("shard-00001*")))
+    convert(photos, out, shards=4)
+    convert(photos, tmp_path / "clean", shards=4)
+    assert contents(out) == contents(tmp_path / "clean")
+
+
+def test_a_failed_run_resumes_under_on_error_skip(photos, out, tmp_path):
+    cut_short(write_images(photos, range(24, 120)) / "dog" / "111.png")
+    options = {"shards": 4, "shuffle": False, "resize": "4x4"}
+    with pytest.raises(DataError, match=r"111\.png"):
+        convert(photos, out, **options)
+    assert convert(photos, out, on_error="skip", **options).written == 30
+    convert(photos, tmp_path / "clean", on_error="skip", **options)
+    assert contents(out) == contents(tmp_path / "clean")
+
+
+@pytest.mark.parametrize("start", [interrupted, convert])
+def test_changes_are_named_and_nothing_is_touched(photos, out, start):
+    start(photos, out, shards=4, resize=6)
+    before = contents(out)
+    with pytest.raises(DataError, match=r"--resize was 6 and is now 7.*--overwrite"):
+        convert(photos, out, shards=4, resize=7)
+    os.utime(photos / "cat" / "0.png", (1, 1))
+    with pytest.raises(DataError, match=r"modification time.*--overwrite"):
+        convert(photos, out, shards=4, resize=6)
+    write_images(photos, [24])
+    with pytest.raises(DataError, match=r"had 24 samples and now has 25.*--overwrite") as caught:
+        convert(photos, out, shards=4, resize=6)
+    assert ("cat/24.png is new" in str(caught.value)) == (start is convert)
+    assert contents(out) == before
+    convert(photos, out, shards=2, overwrite=True)
+    assert_holds(out, range(25))
+    assert len(contents(out)) == 4
+
+
+def test_another_codec_version_stops_a_resume(photos, out, monkeypatch):
+    interrupted(photos, out, shards=4)
+    monkeypatch.setattr("shardkit.write.changes.codec_versions", lambda: {"pillow": "99.0"})
+    with pytest.raises(DataError, match=r"pillow was [\d.]+ and is now 99\.0"):
+        convert(photos, out, shards=4)
+
+
+def test_python_sources_resume_only_when_vouched_for(out, tmp_path):
+    source = [{"x": np.full(3, number)} for number in range(12)]
+    interrupted(source, out, shards=4)
+    with pytest.raises(DataError, match="resume=True"):
+        convert(source, out, shards=4)
+    assert convert(source, out, shards=4, resume=True).written == 6
+    convert(source, tmp_path / "clean", shards=4)
+    assert contents(out) == contents(tmp_path / "clean")
+    with pytest.raises(DataError, match="--overwrite"):
+        convert(source, out, shards=4)
+
+
+def test_a_finished_dataset_is_left_alone(photos, out):
+    convert(photos, out, shards=2)
+    before = stamps(out, "*")
+    result = convert(photos, out, shards=2, workers=2)
+    assert (result.status, result.written, result.samples) == ("unchanged", 0, 24)
+    assert stamps(out, "*") == before
+
+
+@pytest.mark.parametrize("container", ["tar", "tfrecord"])
+def test_a_deleted_shard_is_rewritten_alone(photos, out, container):
+    cut_short(photos / "cat" / "4.png")
+    options = {"shards": 3, "format": container, "on_error": "skip", "resize": 6, "normalize": "auto"}
+    convert(photos, out, **options)
+    whole = contents(out)
+    for lost in sorted(out.glob("shard-*")):
+        lost.unlink()
+        others = stamps(out, "*")
+        assert convert(photos, out, **options).status == "repaired"
+        assert contents(out) == whole and others.items() <= stamps(out, "*").items()
+
+
+def test_a_rewritten_shard_that_differs_is_not_published(out):
+    convert([{"x": number} for number in range(4)], out, shards=2)
+    (out / "shard-00001-of-00002.tar").unlink()
+    before = contents(out)
+    with pytest.raises(DataError, match=r"shard-00001-of-00002\.tar: written again, the shard differs"):
+        convert([{"x": -number - 1} for number in range(4)], out, shards=2, resume=True)
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_deleted_split_is_written_again(photos, out, split):
+    convert(photos, out, split="train=0.5,val=0.5", normalize="auto")
+    whole = contents(out)
+    shutil.rmtree(out / split)
+    assert convert(photos, out, split="train=0.5,val=0.5", normalize="auto").written == 12
+    assert contents(out) == whole
+
+
+def test_overwrite_keeps_the_old_dataset_until_the_end_and_the_users_files_for_good(photos, out):
+    convert(photos, out, shards=2)
+    theirs = {"notes.txt": b"mine", "shard-00007-of-00009.tar": b"mine too", "index-v2.bin": b"and this"}
+    for name, data in theirs.items():
+        (out / name).write_bytes(data)
+    interrupted(photos, out, at="manifest.json", shards=3, resize=4, overwrite=True)
+    assert_holds(out, range(24))
+    assert convert(photos, out, shards=3, resize=4, overwrite=True).written == 0
+    ours = ["index-v3.bin", "manifest.json", *(f"shard-0000{n}-of-00003-v3.tar" for n in range(3))]
+    assert sorted(contents(out)) == sorted([*ours, *theirs]) and theirs.items() <= contents(out).items()
+    assert shardkit.open(out)[0]["image"].shape == (4, 5, 3)
+
+
+def test_overwrite_removes_splits_that_are_gone_but_no_dataset_of_another_command(photos, out):
+    convert(photos, out, split="train=0.5,val=0.25,test=0.25")
+    convert(photos, out / "other")
+    (out / "test" / "notes.txt").write_text("mine")
+    convert(photos, out, overwrite=True)
+    left = ["index-v2.bin", "manifest.json", "other", "shard-00000-of-00001-v2.tar", "test"]
+    assert sorted(os.listdir(out)) == left and os.listdir(out / "test") == ["notes.txt"]
+    assert_holds(out / "other", range(24))
+    with pytest.raises(DataError, match="holds other data"):
+        convert(photos, out, split="train=0.5,other=0.5", overwrite=True)
+    convert(photos, out, split="train=0.5,val=0.5", overwrite=True)
+    assert sorted(os.listdir(out)) == ["other", "test", "train", "val"]
+
+
+@pytest.mark.parametrize(("start", "damaged"), [(convert, "manifest.json"), (interrupted, ".shardkit/plan.json")])
+def test_overwrite_replaces_what_has_a_damaged_manifest_or_plan(photos, out, start, damaged):
+    start(photos, out, shards=4)
+    cut_short(out / damaged)
+    with pytest.raises(DataError, match=r"damaged.*--overwrite"):
+        convert(photos, out, shards=4)
+    convert(photos, out, shards=4, overwrite=True)
+    assert_holds(out, range(24))
+    assert len(contents(out)) == 6
+
+
+def test_a_dataset_is_not_overwritten_from_itself(photos, out):
+    convert(photos, out, split="train=0.5,val=0.5")
+    before = contents(out)
+    for source in (out, out / "train"):
+        with pytest.raises(UsageError, match="the source"):
+            convert(source, out, overwrite=True)
+    assert contents(out) == before
+
+
+def test_a_second_conversion_is_refused_while_the_first_runs(photos, out):
+    with locked(open_store(out), False, Notices()):
+        for _ in range(2):
+            with pytest.raises(StorageError, match="another conversion is running"):
+                convert(photos, out, overwrite=True)
+    convert(photos, out)
+    assert_holds(out, range(24))
+
+
+def test_append_adds_new_samples_last_and_disturbs_nothing(photos, out):
+    convert(photos, out, shards=2, normalize="auto", dtype="uint8")
+    reader, shards = shardkit.open(out), stamps(out)
+    names, pickled = list(reader.names), pickle.dumps(reader)
+    write_images(photos, [100, 101], classes=("ant", "cat"))
+    result = convert(photos, out, append=True)
+
+    assert (result.status, result.written, result.samples) == ("appended", 2, 26)
+    grown = shardkit.open(out)
+    assert list(grown.names) == [*names, "ant/100.png", "cat/101.png"] and list(grown.rows) == list(range(26))
+    assert grown.classes == ["cat", "dog", "ant"] and grown.fields == reader.fields
+    assert shards.items() <= stamps(out).items() and len(contents(out)) == 5
+    assert_holds(out, [*range(24), 100, 101])
+    assert not verify(out)[0].problems
+    for old in (reader, pickle.loads(pickled)):
+        assert len(old) == 24 and np.array_equal(old[23]["image"], grown[23]["image"])
+
+    whole = contents(out)
+    assert convert(photos, out, append=True).status == "unchanged"
+    for lost in ("shard-00000-of-00002.tar", "shard-00000-of-00001-v2.tar"):
+        (out / lost).unlink()
+    assert convert(photos, out, append=True).status == "repaired"
+    assert contents(out) == whole
+
+
+def test_append_refuses_another_recipe(photos, out):
+    convert(photos, out, resize=6, append=True)
+    write_images(photos, [24])
+    with pytest.raises(UsageError, match="--append keeps the stored recipe, but --resize was 6 and is now 7"):
+        convert(photos, out, resize=7, append=True)
+    assert convert(photos, out, resize=6, append=True).written == 1
+
+
+def test_append_under_split_never_puts_a_sample_in_two_splits(photos, out):
+    convert(photos, out, split="train=0.5,val=0.5")
+    before = {split: list(shardkit.open(out / split).names) for split in ("train", "val")}
+    write_images(photos, range(24, 33))
+    write_images(photos, [50], classes=("emu",))
+    convert(photos, out, append=True)
+    splits = {split: shardkit.open(out / split) for split in before}
+    assert all(list(splits[split].names)[:12] == before[split] for split in before)
+    assert len({name for dataset in splits.values() for name in dataset.names}) == sum(map(len, splits.values())) == 34
+    assert sorted(row for dataset in splits.values() for row in dataset.rows) == list(range(34))
+    assert all(dataset.classes == ["cat", "dog", "emu"] for dataset in splits.values())
+
+
+def test_append_gives_a_new_class_to_every_split_and_can_add_a_split(tmp_path, out):
+    write_images(tmp_path / "photos" / "train", range(4))
+    write_images(tmp_path / "photos" / "val", range(4, 6))
+    convert(tmp_path / "photos", out)
+    write_images(tmp_path / "photos" / "train", [8], classes=("ant",))
+    write_images(tmp_path / "photos" / "test", [6, 7])
+    convert(tmp_path / "photos", out, append=True)
+    for split, numbers in {"train": [0, 1, 2, 3, 8], "val": [4, 5], "test": [6, 7]}.items():
+        assert_holds(out / split, numbers)
+        assert shardkit.open(out / split).classes == ["cat", "dog", "ant"]
+
+
+def test_append_takes_a_skipped_sample_once_it_is_mended(photos, out):
+    cut_short(photos / "cat" / "4.png")
+    convert(photos, out, on_error="skip")
+    assert convert(photos, out, append=True).status == "unchanged"
+    write_images(photos, [4])
+    assert convert(photos, out, append=True).skipped == []
+    assert_holds(out, range(24))
+
+
+def test_append_takes_a_grown_array_but_not_another_with_the_same_row_names(tmp_path, out):
+    rows = np.arange(60).reshape(20, 3)
+    np.save(tmp_path / "x.npy", rows[:8])
+    convert(tmp_path / "x.npy", out)
+    np.save(tmp_path / "other.npy", rows[8:])
+    with pytest.raises(DataError, match="other content under the name '0'"):
+        convert(tmp_path / "other.npy", out, append=True)
+    np.save(tmp_path / "x.npy", rows)
+    convert(tmp_path / "x.npy", out, append=True)
+    dataset = shardkit.open(out)
+    np.testing.assert_array_equal([dataset[position]["array"] for position in range(len(dataset))], rows)
+
+
+def test_an_unfinished_append_gives_way_to_a_larger_one(photos, out):
+    convert(photos, out)
+    write_images(photos, range(24, 30))
+    interrupted(photos, out, append=True, shards=3)
+    assert_holds(out, range(24))
+    write_images(photos, [30])
+    convert(photos, out, append=True)
+    assert_holds(out, range(31))
+    assert len(contents(out)) == 4
