@@ -6,16 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import UsageError, whole_number
+from shardkit.formats.schema import Field
 from shardkit.read.dataset import Dataset
 from shardkit.read.permutation import below, derive_key
-from shardkit.read.selection import Selection
+from shardkit.read.selection import ClipLengths, Selection
 from shardkit.read.windows import Windows
 from shardkit.storage.store import Int64s
 
 
 class Clips(Windows):
     def __init__(self, parent: Dataset, length: int, stride: int | None, random: bool, drop_last: bool) -> None:
-        videos = [field for field in parent.fields.values() if field.is_video]
+        videos = [f for role in ("image", "mask") for f in parent.fields.values() if f.is_video and f.role == role]
         if not videos:
             raise UsageError("clips() needs a video field. Convert videos, or folders of frames with --frames.")
         times = [parent.fields[name] for video in videos if (name := f"{video.name}_times") in parent.fields]
@@ -28,7 +29,9 @@ class Clips(Windows):
         whole = np.maximum((frames - length) // self._stride + 1, 0)
         covered = np.where(whole > 0, (whole - 1) * self._stride + length, 0)
         counts = whole if drop_last else whole + (frames > np.maximum(covered, whole * self._stride))
-        added = {f"{self._lead.name}_{aspect}": () for aspect in ("row", "start", "length")}
+        self._lengths = [f"{video.name}_length" for video in videos]
+        added = [Field(f"{self._lead.name}_{aspect}", "number", "int64", inline=True) for aspect in ("row", "start")]
+        added += [ClipLengths(name, "number", "int64", inline=True) for name in self._lengths]
         self._count(np.minimum(counts, 1) if random else counts, added)
 
     def _place(
@@ -42,5 +45,5 @@ class Clips(Windows):
         return starts[:, None], {
             f"{name}_row": selection.stored.index.numbers("row", selection.records),
             f"{name}_start": starts,
-            f"{name}_length": np.minimum(frames - starts, length),
+            **{key: np.minimum(frames - starts, length) for key in self._lengths},
         }

@@ -1,7 +1,6 @@
 """What clips and patches share: a view in which each sample of the parent gives some windows."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -28,12 +27,11 @@ class Windows(View):
         self._sizes = parent._per_sample(lambda selection: self._checked_sizes(selection, cut))
         """Each parent sample's extent on the axes that are cut."""
 
-    def _count(self, counts: Int64s, added: Mapping[str, tuple[int, ...]]) -> None:
-        """Finish the view, given each sample's number of windows and the shapes of the integer fields it adds."""
-        if taken := [name for name in added if name in self.fields]:
+    def _count(self, counts: Int64s, added: list[Field]) -> None:
+        """Finish the view, given each sample's number of windows and the fields it adds."""
+        if taken := [field.name for field in added if field.name in self.fields]:
             raise UsageError(f"This view adds a field {taken[0]!r}, which the dataset has. Rename it with --fields.")
-        fields = {name: Field(name, "array" if s else "number", "int64", s, inline=True) for name, s in added.items()}
-        self.fields = {**self.fields, **fields}
+        self.fields = {**self.fields, **{field.name: field for field in added}}
         self._starts = np.concatenate([[0], np.cumsum(counts)])
         self._sample_bytes = max(1, self._parent._sample_bytes * len(self._parent) // max(1, len(self)))
 
