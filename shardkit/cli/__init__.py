@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from shardkit.cli.bench import bench
 from shardkit.cli.common import Command
 from shardkit.cli.convert import convert
 from shardkit.cli.index import index
@@ -24,6 +25,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command(cls=Command)(convert)
+app.command(cls=Command)(bench)
 app.command(cls=Command)(info)
 app.command(cls=Command)(verify)
 app.command(cls=Command)(preview)
