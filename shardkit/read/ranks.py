@@ -42,6 +42,13 @@ def checked_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
+def even_share(items: range, rank: int, world_size: int) -> range:
+    """A rank's run of the items. Lengths differ by at most one, and the longer come first."""
+    share, extra = divmod(len(items), world_size)
+    first = rank * share + min(rank, extra)
+    return items[first : first + share + (rank < extra)]
+
+
 def _number(name: str, text: str) -> int:
     try:
         return int(text)

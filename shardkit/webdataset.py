@@ -1,0 +1,178 @@
+"""Tar datasets as `webdataset` pipelines."""
+
+import io
+import json
+import os
+import random
+import sys
+import tarfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.errors import DamagedError, DataError, UsageError, import_extra, storage_errors
+from shardkit.formats import codecs
+from shardkit.formats.schema import Field
+from shardkit.formats.tar import is_class_label, is_npy_value, member_stem
+from shardkit.pixels.normalize import normalize as normalize_pixels
+from shardkit.read.dataset import Dataset
+from shardkit.read.ranks import checked_ranks, even_share, resolve_ranks
+from shardkit.read.sample import Sample
+from shardkit.read.shard_runs import ShardRun, check_shard_size, shard_runs, shuffle_buffer_size
+from shardkit.read.stored import StoredDataset, as_dataset
+
+wds = import_extra("webdataset", "webdataset", "shardkit.webdataset")
+
+__all__ = ["dataset"]
+
+_ADVICE = "Run `shardkit verify` on the dataset."
+
+
+def dataset(
+    path: Dataset | str | os.PathLike[str],
+    *,
+    shuffle: bool = False,
+    fields: Iterable[str] | None = None,
+    normalize: bool = True,
+    rank: int | None = None,
+    world_size: int | None = None,
+) -> Any:
+    """A webdataset pipeline of this rank's and DataLoader worker's samples, as dicts of NumPy values.
+
+    Args:
+        path: The path of a dataset of tar shards.
+        shuffle: True for a new, unseeded order in each pass, False for storage order.
+        fields: Decode only these fields.
+        normalize: False leaves a deferred normalisation undone.
+        rank, world_size: By default from the process group, else from RANK and WORLD_SIZE.
+    """
+    data = as_dataset(path)
+    if not isinstance(data, StoredDataset):
+        raise UsageError("webdataset streams whole shards, so it cannot read a view. Use shardkit.torch.Loader.")
+    if data.manifest.container != "tar" or data.manifest.foreign:
+        raise UsageError(
+            f"{data.path}: these are not tar shards that `shardkit convert` wrote here. "
+            "Convert them with --format tar, or use shardkit.torch.Loader."
+        )
+    if not isinstance(shuffle, bool) or not isinstance(normalize, bool):
+        raise UsageError("shuffle and normalize must each be True or False.")
+    if rank is not None or world_size is not None:
+        checked_ranks(rank, world_size)
+    pipeline = wds.FluidWrapper(_Members(data, shuffle, rank, world_size))
+    if shuffle:
+        size = shuffle_buffer_size(data)
+        pipeline = pipeline.shuffle(size, initial=size)
+    return pipeline.map(_Decoder(data._chosen(fields), normalize))
+
+
+@dataclass
+class _Members:
+    """The first stage: undecoded samples. Readers share records, not shards, so any number of shards feeds them all."""
+
+    data: StoredDataset
+    shuffle: bool
+    rank: int | None
+    world_size: int | None
+    group: tuple[int, int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "group": self._group()}  # A spawned DataLoader worker has no process group to ask.
+
+    def __call__(self) -> Iterator[dict[str, Any]]:
+        rank, world_size, _ = resolve_ranks(self.rank, self.world_size, self._group())
+        worker, workers = wds.utils.pytorch_worker_info()[2:]
+        runs = shard_runs(self.data, even_share(even_share(range(len(self.data)), rank, world_size), worker, workers))
+        if self.shuffle:
+            random.Random().shuffle(runs)
+        for run in runs:
+            yield from self._read(run)
+
+    def _group(self) -> tuple[int, int] | None:
+        distributed = sys.modules.get("torch.distributed")
+        if distributed is not None and distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+        return self.group
+
+    def _read(self, run: ShardRun) -> Iterator[dict[str, Any]]:
+        data, records, path = self.data, np.array(run.records), self.data.shard_path(run.shard)
+        check_shard_size(data, run.shard)
+        rows, positions = data.index.numbers("row", records).tolist(), data._in_storage_order(records).tolist()
+        # The store opens the file, because webdataset's own opener hands some names to a shell.
+        with storage_errors(path, "read"), data.shard_store.open(data.manifest.shards[run.shard].name) as stream:
+            stream.seek(int(data.index.numbers("start", records[:1])[0]))
+            members = wds.tariterators.tar_file_expander([{"url": path, "stream": stream}])
+            samples = wds.tariterators.group_by_keys(members)
+            for row, position in zip(rows, positions, strict=True):
+                try:
+                    sample = next(samples, {})
+                except (tarfile.TarError, ValueError) as error:
+                    raise DamagedError(f"{path}: the shard is damaged: {error.args[0]}. {_ADVICE}") from error
+                if sample.get("__key__") != str(row) or "json" not in sample:  # KEY.json is each sample's last member.
+                    raise DamagedError(f"{path}: the shard lacks the sample with the key {row}. {_ADVICE}")
+                yield {**sample, "__index__": position}
+
+
+@dataclass
+class _Decoder:
+    """Members become fields. Nothing is decoded by its suffix, so nothing is ever unpickled."""
+
+    fields: Mapping[str, Field]
+    normalize: bool
+
+    def __call__(self, members: dict[str, Any]) -> Sample:
+        files: defaultdict[str, list[bytes]] = defaultdict(list)
+        for name, content in members.items():
+            if not name.startswith("__") and name not in ("json", "cls"):
+                files["".join(name.partition(".")[:2]) if "." in name else ""].append(content)
+        try:
+            small = json.loads(members["json"])
+            sample = Sample({key: members[key] for key in ("__key__", "__url__", "__index__")}, self.fields)
+            sample["__name__"] = small["__name__"]
+            for name, field in self.fields.items():
+                if is_class_label(field):
+                    value = int(members["cls"]) if "cls" in members else None
+                elif field.inline and not is_npy_value(field):
+                    value = small.get(name)
+                else:
+                    parts = files.get(member_stem(field).removesuffix("tiles." if field.tile else ""))
+                    value = _decoded(field, parts, small.get("__notes__", {}).get(name)) if parts else None
+                sample[name] = None if value is None else self._finished(field, value)
+        except (ValueError, TypeError, KeyError, EOFError, DataError) as error:
+            raise DamagedError(
+                f"{members['__url__']}: the sample with the key {members['__key__']} cannot be decoded ({error}). "
+                f"{_ADVICE}"
+            ) from error
+        return sample
+
+    def _finished(self, field: Field, value: Any) -> Any:
+        if field.kind == "number":
+            return field.numpy_dtype.type(value)
+        if field.is_normalized:
+            return value.astype(np.float32, copy=False)
+        if (how := field.normalization) is not None and self.normalize:
+            return normalize_pixels(value, how.low, how.high, how.clip, how.mean, how.std, np.float32)
+        return value
+
+
+def _decoded(field: Field, parts: list[bytes], note: Any) -> Any:
+    if field.kind not in ("array", "number"):
+        return codecs.decode_value(field, parts[0])
+    if field.encoding == "raw":
+        array = np.load(io.BytesIO(parts[0]), allow_pickle=False)
+        return _untiled(field, array, note["shape"]) if field.tile else array
+    array = np.empty(note["shape"], field.numpy_dtype)
+    for part, out in zip(parts, array if field.is_video else [array], strict=True):
+        codecs.DECODERS[field.encoding](field, part, out)
+    return array
+
+
+def _untiled(field: Field, tiles: NDArray[Any], shape: list[int]) -> NDArray[Any]:
+    count = field.spatial_axes
+    order = [axis for first in range(count) for axis in (first, count + first)]
+    sizes = [tiles.shape[axis] * tiles.shape[count + axis] for axis in range(count)]
+    whole = tiles.transpose(*order, *range(2 * count, tiles.ndim)).reshape(*sizes, *shape[count:])
+    return np.ascontiguousarray(whole[tuple(map(slice, shape))])
