@@ -110,11 +110,13 @@ class TrialTask(Task[list[Trial | Skip]]):
         writer.write(b"\0")  # A shard's first record is longer than the rest.
         spool = io.BytesIO if self.estimating else tempfile.TemporaryFile
         with closing(self.recipe.prepare(sample, number, source.name(number), source.origin(number), spool)) as record:
-            size = writer.add(record).size
+            entry = writer.add(record)
+        size = entry.size
         shapes = {name: tuple(payload.shape) for name, payload in record.payloads.items()}
         for name, video in sample.items():
             if isinstance(video, _Opening) and name in shapes and video.expected_frames() > shapes[name][0]:
-                size += record.payloads[name].size * (video.expected_frames() - shapes[name][0]) // shapes[name][0]
+                offsets = entry.placements[name].offsets  # Their spacing includes each frame's header.
+                size += (video.expected_frames() - len(offsets)) * (offsets[-1] - offsets[0]) // (len(offsets) - 1)
                 shapes[name] = (video.expected_frames(), *shapes[name][1:])
         return Trial(size, shapes, {name: payload.checksums for name, payload in record.payloads.items()})
 

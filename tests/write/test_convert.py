@@ -14,6 +14,7 @@ from PIL import Image
 import shardkit
 from shardkit import DataError, UsageError
 from shardkit.formats.manifest import read_manifest
+from shardkit.sources.protocol import Video
 from shardkit.storage.store import open_store
 from shardkit.tools.verify import verify
 from tests.write.folders import assert_holds, contents, convert, cut_short, pixels_of, workers_of, write_images
@@ -285,3 +286,20 @@ def test_a_shard_is_never_held_in_memory(tmp_path, monkeypatch):
         tracemalloc.stop()
     assert peak < result.size / 3
     (tmp_path / "out" / "shard-00000-of-00001.tar").unlink()
+
+
+@pytest.mark.parametrize("encode", ["raw", "jpeg"])
+def test_the_size_of_a_video_is_foreseen_from_its_first_frames(tmp_path, encode):
+    class Still(Video):
+        path = "still.mp4"
+
+        def expected_frames(self):
+            return 200
+
+        def frames(self):
+            return ((float(frame), pixels_of(0)) for frame in range(200))
+
+    options = {"encode": encode, "backend": "sequential"}
+    planned = convert([{"video": Still()}], tmp_path / "out", dry_run=True, **options)
+    assert planned.datasets[0].fields[0].shape == (200, 8, 10, 3)
+    assert planned.size == pytest.approx(convert([{"video": Still()}], tmp_path / "out", **options).size, rel=0.1)
