@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -118,6 +119,7 @@ class TransformedJob(BatchJob):
                     companions[f"{name}_length"] = lengths
             if field.optional or not present.all():
                 companions[f"{name}_present"] = present
+                self._fields[name] = replace(field, optional=True)
             batch[name], held = output.array, held + output.size
         for name, values in companions.items():
             add_companion(batch, name, values)

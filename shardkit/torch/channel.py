@@ -9,11 +9,23 @@ import socket
 import struct
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 _HEADER = struct.Struct("<QQ")
+
+
+def pack(holder: object) -> bytes:
+    """Pickle something that holds the user's transform, for another process that runs the same script."""
+    try:
+        return cloudpickle.dumps(holder)
+    except Exception:
+        # A script's function travels with the globals that it uses. If one is a lock, its name alone may do.
+        with suppress(Exception):
+            return pickle.dumps(holder)
+        raise
 
 
 class Progress(NamedTuple):

@@ -10,23 +10,11 @@ from numpy.typing import NDArray
 from shardkit.formats.schema import Field
 from shardkit.read.outputs import is_padded
 from shardkit.read.sample import Sample
+from shardkit.read.selection import marks_padding
 from shardkit.storage.buffers import BufferPool
 from shardkit.torch.conversion import Conversion, Conversions, as_tensor, channel_axis
 
 Batch = dict[str, Any]
-
-
-class StoredDelivery:
-    """Leaves batches as arrays of their stored type, which is the cheapest to move."""
-
-    def __init__(self, pool: BufferPool) -> None:
-        self.pool = pool
-
-    def conversion(self, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
-        return None
-
-    def finish(self, batch: Sample) -> Sample:
-        return batch
 
 
 class HostDelivery:
@@ -74,11 +62,12 @@ def as_tensors(
 
 def _clear_padding(images: torch.Tensor, field: Field, batch: Sample) -> None:
     """Make padding and absent images zero again, where a normalisation has shifted them."""
-    if is_padded(field) and (lengths := batch.get(f"{field.name}_length")) is not None:
+    lengths = batch.get(f"{field.name}_length")
+    if lengths is not None and is_padded(field) and marks_padding(field, batch.fields):
         frames = images if field.is_video else images.transpose(1, 2)
         for row, length in enumerate(lengths.tolist()):
             if length < frames.shape[1]:
                 frames[row, length:].zero_()
-    if (present := batch.get(f"{field.name}_present")) is not None:
+    if field.optional and (present := batch.get(f"{field.name}_present")) is not None:
         for row in np.flatnonzero(np.logical_not(present)).tolist():
             images[row].zero_()

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
+from shardkit.read.batching import StoredDelivery
 from shardkit.read.clock import IDLE, Clock
 from shardkit.read.feed import ThreadFeed
 from shardkit.read.order import Step
@@ -17,7 +18,7 @@ from shardkit.read.prefetch import UNKNOWN_SIZE, Prefetcher, Task
 from shardkit.read.sample import Sample
 from shardkit.storage.buffers import BufferPool
 from shardkit.torch.conversion import Conversion, Conversions, as_tensor
-from shardkit.torch.delivery import Batch, StoredDelivery, as_tensors
+from shardkit.torch.delivery import Batch, as_tensors
 
 
 def parse_device(device: torch.device | str | int | None) -> torch.device:

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import cloudpickle
 import torch
 from numpy.typing import ArrayLike
 
@@ -22,6 +21,7 @@ from shardkit.read.ranks import checked_ranks, resolve_ranks
 from shardkit.read.steps import Steps
 from shardkit.read.stored import as_dataset
 from shardkit.read.transforming import Transform, Transformer
+from shardkit.torch.channel import pack
 from shardkit.torch.conversion import Conversions, DType, Normalize
 from shardkit.torch.delivery import HostDelivery
 from shardkit.torch.device import CudaUploader, Uploader, available_device, parse_device
@@ -126,7 +126,7 @@ class Loader:
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and the place, but no thread, process or buffer. Its transform may be a lambda."""
         state = {**vars(self), "_pass": None, "_delivery": None, "_idle_workers": None}
-        state["_reading"] = replace(self._reading, transformer=None), cloudpickle.dumps(self._reading.transformer)
+        state["_reading"] = replace(self._reading, transformer=None), pack(self._reading.transformer)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -142,6 +142,8 @@ class Loader:
     def sampler(self) -> "Loader":
         """The Loader itself: trainers, and loops written for a DistributedSampler, call `sampler.set_epoch`."""
         return self
+
+    batch_sampler = sampler  # Lightning takes it that whatever has the one has the other.
 
     @property
     def stats(self) -> LoaderStats:

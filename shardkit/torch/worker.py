@@ -18,13 +18,13 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from shardkit.errors import LoaderError, ShardkitError, UsageError
+from shardkit.read.batching import StoredDelivery
 from shardkit.read.clock import IDLE
 from shardkit.read.feed import Reading
 from shardkit.read.order import Step
 from shardkit.read.permutation import derive_key
 from shardkit.storage.buffers import BufferPool
 from shardkit.torch.channel import Channel, Failed, Finished, Progress
-from shardkit.torch.delivery import StoredDelivery
 
 _WATCH_SECONDS = 0.1
 _PR_SET_PDEATHSIG = 1

@@ -16,12 +16,11 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from typing import Any
 
-import cloudpickle
 import torch.multiprocessing
 
 from shardkit.errors import LoaderError
 from shardkit.read.feed import Reading
-from shardkit.torch.channel import Channel, Failed
+from shardkit.torch.channel import Channel, Failed, pack
 from shardkit.torch.worker import cannot_travel, serve
 
 _LEAST_START_SECONDS = 120.0  # Importing torch takes long on a busy machine, however short the timeout for reads.
@@ -105,7 +104,7 @@ class Workers:
     def begin(self, reading: Reading) -> None:
         """Start any that are missing, and give all the transform as it is now: it may change between epochs."""
         try:
-            packed = cloudpickle.dumps(reading)
+            packed = pack(reading)
         except Exception as error:
             raise cannot_travel(error) from error
         while len(self.members) < self._count:
