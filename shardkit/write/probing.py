@@ -115,8 +115,9 @@ class TrialTask(Task[list[Trial | Skip]]):
         shapes = {name: tuple(payload.shape) for name, payload in record.payloads.items()}
         for name, video in sample.items():
             if isinstance(video, _Opening) and name in shapes and video.expected_frames() > shapes[name][0]:
-                offsets = entry.placements[name].offsets  # Their spacing includes each frame's header.
-                size += (video.expected_frames() - len(offsets)) * (offsets[-1] - offsets[0]) // (len(offsets) - 1)
+                placed, frames = entry.placements[name], shapes[name][0]
+                framing = placed.offsets[1] - placed.offsets[0] - placed.lengths[0] if len(placed.offsets) > 1 else 0
+                size += (video.expected_frames() - frames) * (sum(placed.lengths) // frames + framing)
                 shapes[name] = (video.expected_frames(), *shapes[name][1:])
         return Trial(size, shapes, {name: payload.checksums for name, payload in record.payloads.items()})
 
