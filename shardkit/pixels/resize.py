@@ -69,6 +69,15 @@ def resize_volume(voxels: NDArray[Any], size: Sequence[int], interpolation: str 
     return resize_box(voxels, size, None, interpolation)
 
 
+def resizer_name() -> str:
+    """What resizes here, and with which instructions. Pillow only decodes, so swapping it changes little."""
+    import PIL
+
+    instructions = _simd().Resizer().cpu_extensions.name.replace("none", "no SIMD")
+    pillow = "Pillow-SIMD" if ".post" in PIL.__version__ else "Pillow"
+    return f"cykooz.resizer ({instructions}), beside {pillow} {PIL.__version__}"
+
+
 def nearest_indices(start: float, extent: float, count: int) -> NDArray[np.intp]:
     """The source pixel under the centre of each of `count` new ones."""
     steps = np.full(count, extent / count)

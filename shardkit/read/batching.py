@@ -34,6 +34,19 @@ class Delivery(Protocol):
         """The batch as it is handed over. Runs in a reading thread."""
 
 
+class StoredDelivery:
+    """Leaves batches as arrays of their stored type, which is the cheapest to move."""
+
+    def __init__(self, pool: BufferPool) -> None:
+        self.pool = pool
+
+    def conversion(self, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        return None
+
+    def finish(self, batch: Sample) -> Sample:
+        return batch
+
+
 class BatchJob(ABC):
     size: int
     """The bytes held from the first task until the batch is handed over."""

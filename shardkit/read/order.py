@@ -100,7 +100,7 @@ class Order:
                 "Make the Loader as it was, or start an epoch afresh with set_epoch()."
             )
         lacks_layout = self._shuffle == "blocks" and cursor.slot > 0 and not layouts
-        if not 0 <= cursor.slot < len(self._dataset) or lacks_layout:
+        if not 0 <= cursor.slot < len(self._dataset) or cursor.epoch < 0 or lacks_layout:
             raise UsageError(f"The state's position {cursor.slot} is impossible. Pass what state_dict() returned.")
         return cursor
 

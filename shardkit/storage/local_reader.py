@@ -15,7 +15,7 @@ from shardkit.storage.descriptors import Descriptors
 from shardkit.storage.spans import join_ranges
 from shardkit.storage.store import Int64s, RangeReader, Ranges, ReadHints
 
-_ALIGNMENT = 4096  # Direct IO needs offset, length and address aligned to the sector, which is at most this.
+ALIGNMENT = 4096  # Direct IO needs offset, length and address aligned to the sector, which is at most this.
 _MAX_READ = 2 << 20
 _MAX_ADVICE = 1 << 20  # Linux cuts one read-ahead request to the device's largest transfer.
 _SMALL = 32 << 10  # Below this, the system call costs more than the copy.
@@ -32,7 +32,7 @@ def supports_direct_io(path: str) -> bool:
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK)
         try:
-            os.preadv(descriptor, [allocate(_ALIGNMENT)], 0)
+            os.preadv(descriptor, [allocate(ALIGNMENT)], 0)
         finally:
             os.close(descriptor)
     except OSError:
@@ -166,9 +166,9 @@ class LocalReader(RangeReader):
 
     def _read_direct(self, descriptor: int, offset: int, out: NDArray[np.uint8]) -> int:
         """Samples are not aligned in their shards, so read the sectors around one and copy it out."""
-        lead = offset % _ALIGNMENT
+        lead = offset % ALIGNMENT
         wanted = min(len(out), _MAX_READ - lead)
-        sectors = self._direct_scratch.get(_MAX_READ)[: lead + wanted + -(lead + wanted) % _ALIGNMENT]
+        sectors = self._direct_scratch.get(_MAX_READ)[: lead + wanted + -(lead + wanted) % ALIGNMENT]
         count = min(wanted, os.preadv(descriptor, (sectors.data,), offset - lead) - lead)
         if count > 0:
             out[:count] = sectors[lead : lead + count]
@@ -178,7 +178,10 @@ class LocalReader(RangeReader):
 def _read_buffered(descriptor: int, offset: int, out: NDArray[np.uint8]) -> int:
     if hasattr(os, "preadv"):
         return os.preadv(descriptor, (out.data,), offset)
-    os.lseek(descriptor, offset, os.SEEK_SET)
-    data = os.read(descriptor, min(len(out), _MAX_READ))
+    if hasattr(os, "pread"):
+        data = os.pread(descriptor, min(len(out), _MAX_READ), offset)
+    else:  # Windows, where no descriptor is shared.
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        data = os.read(descriptor, min(len(out), _MAX_READ))
     out.data[: len(data)] = data
     return len(data)

@@ -1,0 +1,110 @@
+"""What `shardkit bench` prints."""
+
+import shlex
+import sys
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from shardkit.cli.common import counted
+from shardkit.errors import redact
+from shardkit.pixels.resize import resizer_name
+from shardkit.storage.sizes import format_size
+from shardkit.tools.bench.diagnosis import Diagnosis
+from shardkit.tools.bench.loading import has_torch
+from shardkit.tools.bench.rates import Rate
+
+if TYPE_CHECKING:
+    from shardkit.tools.bench.source import Forecast
+
+_BAR = 24
+_WIDTH = 100
+_LONGEST_BAR = 8  # Times the shortest, so that one fast stage does not flatten the others.
+
+Row = tuple[str, float, float | None]
+"""A name, samples a second, and bytes a second where they are known."""
+
+
+def print_diagnosis(diagnosis: Diagnosis) -> None:
+    measured = diagnosis.measured
+    print(
+        f"{measured.path}: {counted(measured.samples, 'sample')} of {format_size(measured.sample_bytes)}, "
+        f"batches of {measured.batch_size}, {counted(measured.cores, 'core')}"
+    )
+    storage = dict(zip(diagnosis.stages, (measured.sequential, measured.random), strict=False))
+    stages = [
+        _row(name, storage[name]) if name in storage else (name, rate, None) for name, rate in diagnosis.stages.items()
+    ]
+    loader = [_row("cold", measured.cold), _row("cached", measured.cached)]
+    tried = [_row(f"{'cold' if trial.is_cold else 'cached'}, {trial.setting}", trial.rate) for trial in measured.trials]
+    _print_bars({"Each stage by itself": stages, "Loader, shuffled and checked": loader, "With other settings": tried})
+    print()
+    _say(f"Cold, the Loader reaches {diagnosis.ratio:.2f} of the storage's limit of {_speed(diagnosis.disk_limit)}.")
+    _say_whether_cold(measured.cold_doubt, measured.is_remote)
+    _say(f"Limit: {diagnosis.limit}. {diagnosis.explanation}")
+    if measured.fits_in_memory and diagnosis.cached_limit != diagnosis.limit:
+        _say(f"The dataset fits in memory, so later epochs run cached, limited by {diagnosis.cached_limit}.")
+    for advice in diagnosis.advice:
+        _say(advice, "  - ")
+    if not has_torch():
+        _say("torch is not installed, so batches were left as NumPy arrays of the stored type.")
+    _say(f"Resizer: {resizer_name()}.")
+
+
+def print_forecast(forecast: "Forecast", paths: Sequence[str]) -> None:
+    shown = [redact(path) for path in paths]
+    print(f"{' '.join(shown)}: {counted(forecast.samples, 'sample')}, not converted")
+    now: list[Row] = [(f"DataLoader, {counted(forecast.workers, 'worker')}", forecast.ordinary, None)]
+    converted = [_row("Loader, cold", forecast.cold), _row("Loader, cached", forecast.cached)]
+    _print_bars({"As it is": now, f"{counted(forecast.converted_samples, 'sample')} converted": converted})
+    print()
+    _say_whether_cold(forecast.cold_doubt, is_remote=False)
+    duration = forecast.convert_seconds
+    lasting = f"{duration:.0f} s" if duration < 120 else f"{duration / 60:,.0f} minutes"
+    _say(
+        f"Converted, it would load {forecast.gain:.1f} times as fast and take {format_size(forecast.size)}. "
+        f"Converting should take no more than {lasting}:"
+    )
+    flags = [part for name, value in forecast.options.items() for part in (f"--{name}", value) if part is not True]
+    print(f"  shardkit convert {shlex.join([*shown, 'OUT', *flags])}")
+    _say(f"Resizer: {resizer_name()}.")
+
+
+def print_need(need: float, rate: float, is_converted: bool) -> None:
+    answer, condition = "Yes" if rate >= need else "No", "at best" if is_converted else "once converted"
+    _say(f"{answer}: you need {need:,.0f} samples/s, and a cold epoch gives {rate:,.0f} {condition}.")
+
+
+def _row(name: str, rate: Rate) -> Row:
+    return name, rate.samples_per_second, rate.bytes_per_second
+
+
+def _print_bars(sections: dict[str, list[Row]]) -> None:
+    rows = [row for section in sections.values() for row in section]
+    rates = sorted(rate for _, rate, _ in rows)
+    full = min(rates[-1], _LONGEST_BAR * rates[len(rates) // 2])
+    block = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
+    width = max(len(name) for name, _, _ in rows)
+    for title, section in sections.items():
+        print(f"\n{title}")
+        for name, rate, speed in section:
+            bar = block * max(1, round(_BAR * rate / full)) if rate <= full else block * (_BAR - 1) + ">"
+            line = f"  {name:{width}}  {bar:{_BAR}} {rate:>11,.0f} samples/s {_speed(speed) if speed else '':>12}"
+            print(line.rstrip())
+
+
+def _say_whether_cold(doubt: str | None, is_remote: bool) -> None:
+    if doubt:
+        _say(f"The cold rates may not be cold: {doubt}.")
+    elif is_remote:
+        _say("Cold means read from the server, whose own caches cannot be emptied from here.")
+    else:
+        _say("Cold is confirmed: the files were out of the page cache before each run.")
+
+
+def _speed(bytes_per_second: float) -> str:
+    return f"{bytes_per_second / 1e6:,.{0 if bytes_per_second >= 1e7 else 1}f} MB/s"
+
+
+def _say(text: str, lead: str = "") -> None:
+    print(textwrap.fill(text, _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead)))
