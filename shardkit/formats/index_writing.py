@@ -46,6 +46,17 @@ class IndexBuilder:
             blocks += [bytes_of(arrays[name][:1] if column.constant else arrays[name]), bytes(-column.size % ALIGNMENT)]
         write_column_file(file, blocks, columns, meta)
 
+    def check(self, index: Index, count: int) -> None:
+        """Refuse an index of `count` samples whose columns are not laid out as this builder's would be."""
+        self._flush()
+        for name, (block, *_) in self._blocks.items():
+            if (column := index.columns.get(name)) is None:
+                continue  # Reported when it is needed.
+            is_ragged = name + END in self._blocks
+            has_its_rows = not column.constant if is_ragged else column.rows == count
+            if not has_its_rows or (column.dtype, column.shape) != (block.dtype.str, block.shape[1:]):
+                raise index.damaged(f"its column {name!r} does not fit the manifest's fields")
+
     def _describe(self, name: str, array: NDArray[Any]) -> Column:
         # Readers bound a ragged column by its size on disk, so only per-sample columns are folded.
         foldable = len(array) > 0 and not name.endswith(END) and name + END not in self._blocks
@@ -72,7 +83,7 @@ class IndexBuilder:
         name = column_name(field, "value")
         if field.kind in ("number", "array"):
             shape = tuple(size or 0 for size in field.shape)
-            absent = np.full(shape, np.nan if field.numpy_dtype.kind in "fc" else 0, field.numpy_dtype)
+            absent = np.broadcast_to(np.array(np.nan if field.numpy_dtype.kind in "fc" else 0, field.dtype), shape)
             self._put(name, [entry.values.get(field.name, absent) for entry in entries], field.numpy_dtype.str, shape)
         else:
             values = [entry.values for entry in entries]

@@ -105,7 +105,7 @@ class _TarReader:
         values = {field.name: small[field.name] for field in self._fields if field.inline and field.name in small}
         if label is not None:
             values[{is_class_label(field): field.name for field in self._fields}[True]] = label
-        placements = {}
+        placements: dict[str, Placement] = {}
         for suffix, found in group.members.items():
             field = self._owner(suffix)
             if field.inline:

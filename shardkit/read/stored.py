@@ -8,6 +8,7 @@ import numpy as np
 
 from shardkit.errors import DamagedError, DataError
 from shardkit.formats.index import NAME, POSITION_OF_RECORD, RECORD_AT_POSITION, Index
+from shardkit.formats.index_writing import IndexBuilder
 from shardkit.formats.manifest import Manifest, read_manifest, store_of_shards
 from shardkit.read.dataset import Dataset
 from shardkit.read.selection import Selection
@@ -96,4 +97,5 @@ class StoredDataset(Dataset):
         order = index.columns.get(RECORD_AT_POSITION)
         if order is None or order.constant or order.rows != manifest.samples:
             raise index.damaged("it does not count the samples that the manifest does")
+        IndexBuilder(manifest.fields).check(index, manifest.samples)
         return index

@@ -182,7 +182,7 @@ class StoredColumn(Column):
 
 
 def _columns_of(index: Index, field: Field) -> tuple[NDArray[Any], ...]:
-    records = np.arange(index.columns["row"].rows)
+    records = np.arange(len(index.read("row")))
     present = index.take(column_name(field, "present"), records).astype(bool)
     nothing, none = np.empty((len(records), 0), np.int64), np.zeros(len(records), np.int64)
     shapes = index.numbers(column_name(field, "shape"), records) if field.kind == "array" else nothing

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DamagedError, DataError, storage_errors
+from shardkit.errors import DamagedError, DataError, StorageError, redact, storage_errors
 from shardkit.formats.codecs import DECODERS
 from shardkit.formats.foreign_codecs import LIST_DECODERS
 from shardkit.formats.index import NAME, Index
@@ -28,7 +28,7 @@ from shardkit.sources.shard_paths import Location, find_shards, is_dataset, is_p
 from shardkit.sources.shard_scan import scan_shards
 from shardkit.sources.shard_values import StoredColumn
 from shardkit.storage.store import Store, open_store
-from shardkit.storage.urls import is_url, join_url, redact
+from shardkit.storage.urls import is_url, join_url
 
 _SPLIT_NAMES = ("train", "val", "valid", "validation", "test")
 _LARGEST_SHUFFLED_GZIP = 1 << 30  # Beyond this, inflating every shard in every writer costs too much.
@@ -77,8 +77,8 @@ def _holds_shards(folder: str) -> bool:
     store, names = open_store(folder), _names_in(folder)
     if is_dataset(store) or WORK_FOLDER in names:
         return is_dataset(store) or any(map(is_shard_name, names))
-    visible = [name for name in names if not is_hidden(name)]
-    return any(map(is_shard_name, visible)) and all(_is_side_file(store, name) for name in visible)
+    only_side_files = all(is_hidden(name) or _is_side_file(store, name) for name in names)
+    return only_side_files and any(is_shard_name(name) and not is_hidden(name) for name in names)
 
 
 def _splits_of(path: str) -> list[str]:
@@ -87,14 +87,22 @@ def _splits_of(path: str) -> list[str]:
     for name in _names_in(path):
         if is_hidden(name) or _is_side_file(store, name):
             continue
-        if not (is_dataset(store.child(name)) or (name.lower() in _SPLIT_NAMES and _holds_shards(_join(path, name)))):
+        try:
+            if not (
+                is_dataset(store.child(name)) or (name.lower() in _SPLIT_NAMES and _holds_shards(_join(path, name)))
+            ):
+                return []
+        except StorageError:
             return []
         splits.append(name)
     return [] if splits and is_dataset(store) else sorted(splits)
 
 
 def _is_side_file(store: Store, name: str) -> bool:
-    return kind_of(name) in (None, "table") and store.size(name) is not None
+    try:
+        return kind_of(name) in (None, "table") and store.size(name) is not None
+    except StorageError:  # A link in a circle, for one. The folder's own listing reports it.
+        return False
 
 
 def _names_in(folder: str) -> list[str]:
@@ -185,7 +193,7 @@ def _part(
 def _inline_values(indexes: Sequence[Index], field: Field) -> list[Any]:
     values: list[Any] = []
     for index in indexes:
-        records = np.arange(index.columns["row"].rows)
+        records = np.arange(len(index.read("row")))
         own = field if field is NAME else replace(field, optional=True)
         present = index.present(own, records).tolist()
         values += [value if has else None for value, has in zip(index.values(own, records), present, strict=True)]

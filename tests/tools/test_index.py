@@ -244,3 +244,22 @@ def test_shards_behind_a_url_are_indexed_verified_and_converted(tmp_path):
         shardkit.convert(source, tmp_path / str(number), workers=1, progress=False)
         assert column(shardkit.open(tmp_path / str(number)), "bin") == [b"\0", b"\1"]
     memory.rm(url, recursive=True)
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_the_index_of_a_dataset_with_skips_and_an_append_comes_back(tmp_path, container):
+    def add(name, data):
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / name).write_bytes(data)
+
+    options = {"format": container, "on_error": "skip", "workers": 1, "progress": False}
+    for name, data in {"a/1.png": png(PIXELS), "a/2.png": b"junk", "b/3.png": png(PIXELS)}.items():
+        add(name, data)
+    shardkit.convert(tmp_path / "in", tmp_path / "out", shards=3, normalize="auto", **options)
+    add("c/4.png", png(PIXELS[:1]))
+    shardkit.convert(tmp_path / "in", tmp_path / "out", append=True, **options)
+    before = files_in(tmp_path / "out")
+    (tmp_path / "out" / shardkit.open(tmp_path / "out").manifest.index.name).unlink()
+    rebuild_indexes(tmp_path / "out")
+    assert files_in(tmp_path / "out") == before
+    assert not verify(tmp_path / "out")[0].problems
