@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: bench bench-environments demo test
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/digits.py
@@ -12,6 +12,23 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+
+# make bench ARGS="--photos DIR --data DIR"; see docs/performance.md.
+bench: .venv/installed-bench bench-environments
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-environments: .venv-peers/installed .venv-pillow-simd/installed
+
+# FFCV is compiled, so it comes apart: where it does not build, the other peers still run.
+.venv-peers/installed: benchmarks/environments/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --constraint constraints-dev.txt --requirement $<
+	-.venv-peers/bin/pip install --quiet --constraint constraints-dev.txt ffcv
+	touch $@
+
+.venv-pillow-simd/installed: benchmarks/environments/pillow-simd.sh
+	PYTHON=$(PYTHON) sh $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

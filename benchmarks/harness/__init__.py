@@ -1,0 +1,1 @@
+"""Running contenders in turn, and reporting what they reached."""

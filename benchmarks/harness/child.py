@@ -1,0 +1,64 @@
+"""A contender's process: it does what the harness sends, and is idle in between."""
+
+import ctypes
+import mmap
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from time import perf_counter
+
+from benchmarks.harness import usage
+from benchmarks.harness.model import Figures, Trial
+
+
+class Child:
+    def make(self, make: Callable[[Path], None], folder: Path) -> None:
+        make(folder)
+
+    def start(self, trials: Callable[[], Iterator[Trial]]) -> None:
+        self._trials = trials()
+        self.advance()
+
+    def advance(self) -> None:
+        self._trial = next(self._trials)
+        usage.wait_until_idle()
+
+    def unmap(self, folder: Path) -> None:
+        """Mapped pages cannot be evicted, so let go of those of the folder's files. The mappings stay valid."""
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            if f" {folder}/" in line:
+                start, stop = (int(address, 16) for address in line.split()[0].split("-"))
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+
+    def run(self) -> None:
+        disk, cpu, began = usage.disk_bytes(), usage.cpu_seconds(), perf_counter()
+        self._outcome = self._trial.run()
+        self._used = {
+            "seconds": perf_counter() - began,
+            "cpu_seconds": usage.cpu_seconds() - cpu,
+            "disk_bytes": usage.disk_bytes() - disk,
+        }
+
+    def check(self) -> Figures:
+        figures = self._used | self._trial.check(self._outcome)
+        del self._outcome
+        usage.wait_until_idle()
+        return figures
+
+
+def serve(connection: Connection) -> None:
+    child = Child()
+    while True:
+        try:
+            method, arguments = connection.recv()
+            connection.send((None, getattr(child, method)(*arguments)))
+        except Exception as error:
+            traceback.print_exc()
+            connection.send((f"{type(error).__name__}: {error}", None))
+            return
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,101 @@
+"""Results as Markdown, and the part of docs/performance.md that holds them."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.harness.chart import draw_chart
+from benchmarks.harness.metrics import METRICS, number
+from benchmarks.harness.model import require
+from benchmarks.harness.results import Result
+
+_MARKED = re.compile(r"(<!-- results: begin[^\n]*\n).*(<!-- results: end -->)", re.DOTALL)
+_VERDICTS = {True: "met", False: "**missed**", None: "not measured"}
+
+
+def rewrite_page(page: Path, results: Sequence[Result]) -> None:
+    blocks = [_overview(results)]
+    chart = page.with_suffix(".png")
+    if draw_chart(results, chart):
+        blocks.insert(0, f"![The median rate of each contender, with its range]({chart.name})")
+    blocks += [*map(section, results), "### Machine and versions", _environment(results)]
+    text, found = _MARKED.subn(lambda marks: f"{marks[1]}\n{_joined(blocks)}\n\n{marks[2]}", page.read_text())
+    require(found, f"{page} has lost the comments that mark its results")
+    page.write_text(text)
+
+
+def section(result: Result) -> str:
+    runs = "one run" if result["rounds"] == 1 else f"medians of {result['rounds']}"
+    blocks = [f"### {result['title']}", _paragraph(f"{result['method']} (`{result['name']}`, {runs}.)")]
+    conditions = list(dict.fromkeys(row["condition"] for row in result["rows"]))
+    for condition in conditions:
+        rows = [row for row in result["rows"] if row["condition"] == condition]
+        blocks.append(_figures(rows, result["metrics"], condition, with_traits=condition == conditions[0]))
+    if any(row["stopped"] for row in result["rows"]):
+        blocks.append("† Stopped before the end of the epoch, and timed from its first batch.")
+    if result["faults"]:
+        blocks.append("\n".join(f"- {name} did not run: {fault}" for name, fault in result["faults"].items()))
+    if result["targets"]:
+        blocks.append(_table(["Target", "Measured", "Goal", "Result"], map(_target, result["targets"])))
+    return _joined(blocks)
+
+
+def _overview(results: Sequence[Result]) -> str:
+    def row(result: Result) -> list[str]:
+        anchor = re.sub(r"[^\w\- ]", "", result["title"].lower()).replace(" ", "-")
+        verdicts = [target["met"] for target in result["targets"]]
+        return [f"[{result['title']}](#{anchor})", *(str(verdicts.count(verdict) or "") for verdict in _VERDICTS)]
+
+    return _table(["Benchmark", "Targets met", "Missed", "Not measured"], map(row, results))
+
+
+def _figures(rows: Sequence[dict[str, Any]], metrics: Sequence[str], condition: str, with_traits: bool) -> str:
+    with_traits = with_traits and any(row["shuffle"] for row in rows)
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        figures = [_figure(row["values"].get(metric), with_range=metric == metrics[0]) for metric in metrics]
+        traits = [row["shuffle"], row["checks"] or "no"] if row["shuffle"] else ["", ""]
+        return [row["contender"] + " †" * row["stopped"], *figures, *(traits if with_traits else [])]
+
+    headings = [METRICS[metric].label for metric in metrics] + (["Shuffle", "Checks bytes"] if with_traits else [])
+    return _table([condition.capitalize(), *headings], map(cells, rows))
+
+
+def _figure(values: Sequence[float] | None, with_range: bool) -> str:
+    if not values:
+        return ""
+    spread = f" ({number(min(values))} to {number(max(values))})" if with_range and len(values) > 1 else ""
+    return number(median(values)) + spread
+
+
+def _target(target: dict[str, Any]) -> list[str]:
+    what = f"{METRICS[target['metric']].label}, {target['condition']}: {target['subject']}"
+    if target["against"]:
+        what += f" ÷ {target['against']}" + (f" (best of {target['among']})" if target["among"] > 1 else "")
+    goal = f"≤ {target['at_most']:,g}" if target["at_least"] is None else f"≥ {target['at_least']:,g}"
+    return [what, "" if target["value"] is None else number(target["value"]), goal, _VERDICTS[target["met"]]]
+
+
+def _environment(results: Sequence[Result]) -> str:
+    def distinct(values: Iterable[str]) -> list[str]:
+        return sorted(set(values))
+
+    machines = "; or ".join(distinct(result["machine"] for result in results))
+    dates = ", ".join(distinct(result["date"] for result in results))
+    versions = ", ".join(distinct(version for result in results for version in result["versions"]))
+    return _joined([_paragraph(f"{machines}. Measured on {dates}."), _paragraph(f"{versions}.")])
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows))
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(text, 120, break_on_hyphens=False, break_long_words=False)
+
+
+def _joined(blocks: Iterable[str]) -> str:
+    return "\n\n".join(blocks)

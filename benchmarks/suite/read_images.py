@@ -1,0 +1,114 @@
+"""Epochs of photographs: normalised, stored as JPEG, and augmented."""
+
+import tarfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.contenders import dali, dataloader, ffcv, ours
+from benchmarks.contenders.fio import fio
+from benchmarks.harness.model import CACHED, COLD, CORES, Benchmark, Setting, Target
+from benchmarks.workloads.epochs import Batch, reading
+from benchmarks.workloads.photos import SIDE, Pictures, photos
+
+_BATCH = 256
+_SHORT_SIDE = 320
+
+
+def define(setting: Setting) -> Iterator[Benchmark]:
+    yield _normalized(setting)
+    yield _stored_jpegs(setting)
+    yield _imagenet_recipe(setting)
+
+
+def _normalized(setting: Setting) -> Benchmark:
+    count = setting.scaled(10_000, 300)
+    data = ours.photo_shards(setting, "normalized", count, **ours.TO_NORMALIZED)
+    stored = Pictures(count, "float16", same_pixels=True)
+    return Benchmark(
+        "read-normalized",
+        "Reading normalised images",
+        f"{count:,} photographs as 224 px float16 in tar, batch {_BATCH}. By default the Loader makes them contiguous, "
+        'channels-first float32; `dtype="stored"` leaves them as they are.',
+        [
+            fio("fio", data),
+            ours.loader("shardkit, as stored", stored, data, _BATCH, dtype="stored"),
+            ours.loader("shardkit, as float32", replace(stored, dtype="float32"), data, _BATCH),
+        ],
+        ["file_mb_per_s", "samples_per_s", "cores"],
+        conditions=[COLD, CACHED],
+    )
+
+
+def _stored_jpegs(setting: Setting) -> Benchmark:
+    count = setting.scaled(10_000, 300)
+    data = ours.photo_shards(setting, "jpeg-224px", count, resize=256, crop=SIDE, encode="jpeg")
+    expected = Pictures(count, same_pixels=True)
+    return Benchmark(
+        "read-jpeg",
+        "Reading stored JPEGs",
+        f"{count:,} photographs as 224 px JPEGs in tar, to uint8 batches of {_BATCH}. Bare libjpeg-turbo (simplejpeg) "
+        "has the same JPEGs in memory, and decodes them on a thread for each core into one reused batch.",
+        [
+            ours.loader("shardkit", expected, data, _BATCH),
+            reading("libjpeg-turbo", partial(_decode_bare, data.path), expected, data),
+        ],
+        ["samples_per_s", "cpu_per_gb"],
+        [Target("shardkit", "samples_per_s", ["libjpeg-turbo"], at_least=0.85)],
+    )
+
+
+def _imagenet_recipe(setting: Setting) -> Benchmark:
+    from shardkit.transforms import Compose, RandomFlip, RandomResizedCrop
+
+    count = setting.scaled(5_000, 300)
+    originals, expected = photos(setting, count), Pictures(count)
+    data = ours.photo_shards(setting, f"jpeg-{_SHORT_SIDE}px", count, resize=_SHORT_SIDE, encode="jpeg", quality=90)
+    folder = dataloader.over_image_folder(expected, originals, _BATCH, limit=4)
+    return Benchmark(
+        "read-imagenet",
+        "The ImageNet recipe",
+        f"{count:,} photographs as JPEGs of quality 90 with a short side of {_SHORT_SIDE} px; a random resized crop to "
+        f"224 px and a flip; uint8 batches of {_BATCH}.",
+        [
+            ours.loader("shardkit", expected, data, _BATCH, transform=Compose([RandomResizedCrop(SIDE), RandomFlip()])),
+            ffcv.imagenet_recipe(expected, originals, _SHORT_SIDE, _BATCH),
+            dali.imagenet_recipe(expected, originals, _SHORT_SIDE, _BATCH),
+            folder,
+        ],
+        ["samples_per_s", "cpu_per_gb"],
+        [
+            Target("shardkit", "samples_per_s", ["FFCV"], at_least=1),
+            Target("shardkit", "samples_per_s", [folder.name], at_least=3),
+        ],
+    )
+
+
+def _decode_bare(folder: Path) -> Iterator[Iterable[Batch]]:
+    import simplejpeg
+
+    members = {".jpg": [], ".cls": [], ".json": []}
+    for path in sorted(folder.glob("*.tar")):
+        with tarfile.open(path) as shard:
+            for member in shard:
+                members[Path(member.name).suffix].append(shard.extractfile(member).read())
+    jpegs, labels = members[".jpg"], np.array(list(map(int, members[".cls"])))
+    batch = np.empty((_BATCH, SIDE, SIDE, 3), np.uint8)
+
+    def decode(some: list[bytes], thread: int) -> None:
+        for row in range(thread, len(some), CORES):
+            simplejpeg.decode_jpeg(some[row], buffer=batch[row])
+
+    def epoch() -> Iterator[Batch]:
+        with ThreadPoolExecutor(CORES) as threads:
+            for start in range(0, len(jpegs), _BATCH):
+                some = jpegs[start : start + _BATCH]
+                list(threads.map(partial(decode, some), range(CORES)))
+                yield batch[: len(some)], labels[start : start + _BATCH]
+
+    while True:
+        yield epoch()

@@ -1,0 +1,1 @@
+"""The data that contenders are given, and the checks on what they deliver."""
