@@ -108,7 +108,7 @@ class _Members:
             samples = wds.tariterators.group_by_keys(members)
             for row, position in zip(rows, positions, strict=True):
                 try:
-                    sample = next(samples, {})
+                    sample: dict[str, Any] = next(samples, {})
                 except (tarfile.TarError, ValueError) as error:
                     raise DamagedError(f"{path}: the shard is damaged: {error.args[0]}. {_ADVICE}") from error
                 if sample.get("__key__") != str(row) or "json" not in sample:  # KEY.json is each sample's last member.

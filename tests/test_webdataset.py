@@ -103,3 +103,16 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "shardkit.webdataset")
     with pytest.raises(ImportError, match="'webdataset' extra"):
         __import__("shardkit.webdataset")
+
+
+def test_the_rank_of_the_process_group_travels_to_spawned_workers(tmp_path):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    pipeline = dataset(write_numbered(tmp_path, [6]))
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=3)
+    try:
+        assert positions(pipeline) == [2, 3]
+        sent = pickle.dumps(pipeline)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert positions(pickle.loads(sent)) == [2, 3]

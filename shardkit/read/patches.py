@@ -38,13 +38,14 @@ class Patches(Windows):
                 )
         if not (isinstance(foreground, Real) and 0 <= float(foreground) <= 1):
             raise UsageError(f"foreground is a share of the patches, from 0 to 1, not {foreground!r}.")
-        self._mask = next((field for field in cut if field.role == "mask"), None)
+        self._mask: Field | None = next((field for field in cut if field.role == "mask"), None)
         if foreground and self._mask is None:
             raise UsageError("foreground= needs a mask. Convert with mask=PATH or --mask FIELD.")
         per_sample = whole_number("per_sample", per_sample)
         if grid and (foreground or per_sample != 1):
             raise UsageError("grid=True covers each sample, so it takes neither per_sample nor foreground.")
-        self._foreground, self._grid = float(foreground), bool(grid)
+        self._foreground: float = float(foreground)
+        self._grid: bool = bool(grid)
         super().__init__(parent, cut, tuple(sides), per_sample, self._foreground, self._grid)
         counts = (-(-self._sizes // sides)).prod(axis=1) if grid else np.where(self._sizes.all(axis=1), per_sample, 0)
         points = [field for field in parent.fields.values() if field.role == "points"]
