@@ -1,0 +1,126 @@
+"""Each example runs as its docstring says, and must learn what its data holds. Thresholds lie far above chance."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python in `tmp_path`, on the CPU, under torchrun if given `ranks`. Returns the output."""
+    (tmp_path / "temporary").mkdir()
+    settings = {
+        "CUDA_VISIBLE_DEVICES": "",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "KERAS_HOME": str(tmp_path / "keras"),
+        "OMP_NUM_THREADS": "1",
+        "TMPDIR": str(tmp_path / "temporary"),
+    }
+
+    def run(*arguments, ranks=None):
+        command = [sys.executable, *(torchrun(ranks) if ranks else []), *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+        with subprocess.Popen(command, cwd=tmp_path, env=os.environ | settings, **pipes) as process:
+            try:
+                out, err = process.communicate(timeout=240)
+            except subprocess.TimeoutExpired:
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    member.kill()
+                raise
+        assert process.returncode == 0, out + err
+        assert "Traceback" not in err, err
+        return out
+
+    return run
+
+
+def torchrun(ranks):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    return [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+
+
+def printed(name, out):
+    """The last number printed as `name: number`."""
+    numbers = re.findall(rf"{re.escape(name)}: ([\d.]+)", out)
+    assert numbers, out
+    return float(numbers[-1])
+
+
+def test_digits(python, tmp_path):
+    out = python(EXAMPLES / "digits.py")
+    assert "1,797 samples" in out
+    assert "samples/s" in out
+    assert printed("test accuracy", out) > 0.93
+    assert not [*tmp_path.rglob("*.png"), *tmp_path.rglob("*.tar")]
+
+
+def test_skin_lesion_folds(python):
+    out = python(EXAMPLES / "skin_lesion_folds.py")
+    assert min(printed(f"fold {fold}", out) for fold in range(1, 6)) > 0.85
+
+
+def test_landmarks_grid_search(python):
+    out = python(EXAMPLES / "landmarks_grid_search.py")
+    assert out.count("learning rate") == 4
+    assert printed("best error in pixels", out) < 0.8  # The mean position is off by 2.7.
+
+
+def test_multispectral_bench(python):
+    out = python(EXAMPLES / "multispectral_bench.py")
+    before, after = out.split("$ shardkit convert")
+    assert "not converted" in before
+    assert "float16 (12, 32, 32)" in after
+    assert "samples/s" in after
+    assert printed("test accuracy", out) > 0.95
+
+
+def test_segmentation_keras(python):
+    out = python(EXAMPLES / "segmentation_keras.py")
+    assert re.findall(r"\S+\.tfrecord", out) == [f"shard-0000{number}-of-00006.tfrecord" for number in range(6)]
+    assert printed("test IoU", out) > 0.85
+
+
+def test_frame_folders_accelerate(python):
+    out = python(EXAMPLES / "frame_folders_accelerate.py", ranks=2)
+    assert (printed("ranks", out), printed("test videos", out)) == (2, 14)
+    assert printed("test accuracy", out) > 0.9
+
+
+def test_long_videos(python):
+    assert printed("test accuracy", python(EXAMPLES / "long_videos.py")) > 0.9
+
+
+def test_volume_patches(python):
+    assert printed("test Dice", python(EXAMPLES / "volume_patches.py")) > 0.9
+
+
+def test_imagenet_ddp(python, tmp_path):
+    rng = np.random.default_rng(0)
+    for split, count in {"train": 64, "val": 11}.items():  # 33 images do not divide between two ranks.
+        for channel, name in enumerate(["red", "green", "blue"]):
+            (folder := tmp_path / "imagenet" / split / name).mkdir(parents=True)
+            for number in range(count):
+                pixels = rng.integers(0, 180, (*rng.integers(40, 80, 2), 3)) + 50 * np.eye(3)[channel]
+                Image.fromarray(pixels.astype("uint8")).save(folder / f"{name}-{number}.JPEG")
+    recipe = ["--resize", 40, "--encode", "jpeg", "--normalize", "imagenet"]
+    python("-m", "shardkit", "convert", "imagenet/", "out/", *recipe)
+    out = python(EXAMPLES / "imagenet_ddp.py", "out/", "--size", 28, "--batch-size", 16, "--epochs", 4, ranks=2)
+    assert printed("validation images", out) == 33
+    assert printed("top-1 accuracy", out) > 0.9
