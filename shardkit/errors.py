@@ -1,17 +1,30 @@
 """Expected failures. Each message gives the file, the cause and the next step."""
 
 import operator
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from errno import EACCES, EDQUOT, EMFILE, ENOENT, ENOSPC, EPERM, EROFS
 from importlib import import_module
 from typing import Any
 
+# Outside the web a name before "@" is no secret, and may be part of the address, as Azure's container is.
+_USER = re.compile(r"(https?://)[^/\s]*@|(://)[^/\s:@]*:[^/\s]*@", re.IGNORECASE)
+_WEB_QUERY = re.compile(r"(https?://[^\s?]*)\?\S*?(?=[:,.;)'\"]*(?:\s|$))", re.IGNORECASE)
+
+
+def redact(text: str) -> str:
+    """The text without the user, password and signed query of any URL in it."""
+    return _WEB_QUERY.sub(r"\1", _USER.sub(r"\1\2", text)) if "://" in text else text
+
 
 class ShardkitError(Exception):
     """Base of every failure that shardkit expects. The command line prints these without a traceback."""
 
     exit_status = 1
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UsageError(ShardkitError, ValueError):

@@ -108,7 +108,10 @@ def convert(
     num_frames: Annotated[Text, _value(_VIDEO, "--num-frames", "N", "Keep N evenly spaced frames.")] = None,
     max_frames: Annotated[Text, _value(_VIDEO, "--max-frames", "N", "Keep at most the first N frames.")] = None,
     workers: Annotated[Text, _value(_JOB, "--workers", "N", "Keep at most N cores busy. Default: all.")] = None,
-    backend: Annotated[Text, _value(_JOB, "--backend", "NAME", "A joblib backend. Default: loky.")] = None,
+    backend: Annotated[
+        Text, _value(_JOB, "--backend", "NAME", "A joblib backend, such as dask. Default: loky.")
+    ] = None,
+    address: Annotated[Text, _value(_JOB, "--address", "URL", "The Dask scheduler, as tcp://HOST:PORT.")] = None,
     on_error: Annotated[
         Text, _value(_JOB, "--on-error", "fail|skip", "For a sample that cannot be decoded. Default: fail.")
     ] = None,

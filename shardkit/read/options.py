@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardkit.errors import UsageError, check_choice, whole_number
-from shardkit.storage.machine import available_memory, usable_cores
+from shardkit.storage.machine import available_memory, granted_cores, usable_cores
 from shardkit.storage.sizes import parse_size
 from shardkit.storage.store import CacheSettings
 
@@ -19,7 +19,7 @@ class IOOptions:
     """How a Loader reads. The defaults suit a local SSD."""
 
     threads: int | None = None
-    """Threads that read, check, decode and transform. By default one per core, from 8 to 16."""
+    """Threads that read, check, decode and transform. By default one per core, from 8 (1 in Ray or Dask) to 16."""
     processes: int = 0
     """Worker processes, for a transform that holds the GIL. They are spawned, never forked."""
     memory: int | str = "1GB"
@@ -49,7 +49,7 @@ class IOOptions:
 
 
 def thread_count(io: IOOptions) -> int:
-    return io.threads or min(max(usable_cores(), _FEWEST_THREADS), _MOST_THREADS)
+    return io.threads or min(granted_cores() or max(usable_cores(), _FEWEST_THREADS), _MOST_THREADS)
 
 
 def cache_settings(io: IOOptions) -> CacheSettings | None:

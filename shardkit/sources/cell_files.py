@@ -4,12 +4,14 @@ import os
 import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import reduce
 
-from shardkit.errors import StorageError
+from shardkit.errors import StorageError, redact
 from shardkit.sources import files
 from shardkit.sources.kinds import ONE_SAMPLE_KINDS, kind_of
 from shardkit.sources.names import base_name, counted, some, stem
 from shardkit.sources.sample_files import Files
+from shardkit.storage.urls import is_object_store, is_url, is_web, scheme_of, split_url
 
 
 class Unfound(str):
@@ -27,7 +29,10 @@ class CellFiles(Files):
             others = f" The same goes for {counted(len(unfound) - 1, 'more row')}." if len(unfound) > 1 else ""
             raise StorageError(f"{unfound[0]}{others} Correct the cell or --root, or choose rows with --only.")
         for name in filter(None, self.names):
-            fingerprint.add_file(name)
+            if is_web(name):  # Asking for each one's size would double the requests.
+                fingerprint.add_text(redact(name))
+            else:
+                fingerprint.add_file(name)
 
 
 def _folded(name: str) -> str:
@@ -67,18 +72,31 @@ class Finder:
     def find(self, cell: str, table_folder: str) -> list[str]:
         """The paths that a cell may mean."""
         cell = cell.strip()
-        if not cell or len(cell) > 4096 or "\0" in cell or "://" in cell:
+        if not cell or len(cell) > 4096 or "\0" in cell:
             return []
+        if "://" in cell:
+            return self._at_url(cell, table_folder)
         for base in filter(None, (self._root, table_folder)):
             for text in dict.fromkeys((cell, cell.replace("\\", "/"))):
                 if paths := self._follow(base, text):
                     return paths
-        return self._search(cell.replace("\\", "/")) if self._root else []
+        return self._search(cell.replace("\\", "/")) if self._root and not is_web(self._root) else []
+
+    def _at_url(self, url: str, table_folder: str) -> list[str]:
+        """A table cannot choose just any of fsspec's backends, some of which run code."""
+        if is_web(url):
+            return [url]
+        if is_object_store(url) or (is_url(url) and scheme_of(url) == scheme_of(table_folder)):
+            return self._follow(*split_url(url))
+        return []
 
     def _follow(self, base: str, text: str) -> list[str]:
         if os.path.isabs(text):
             base, text = files.parent(text), os.path.basename(text)
         *folders, name = text.split("/")
+        if is_web(base):  # It cannot be listed, so the cell must be exact.
+            parts = [part for part in (*folders, name) if part not in ("", ".")]
+            return [reduce(files.join, parts, base)] if kind_of(name) in ONE_SAMPLE_KINDS else []
         for folder in folders:
             matches = [folder] if folder in ("", ".", "..") else self._folder(base).find(folder, is_file=False)
             if len(matches) != 1:

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardkit.errors import DataError
 from shardkit.sources.arrays import StoredArray
-from shardkit.sources.hdf5_datasets import Hdf5Array, hdf5_errors, matlab_class, open_hdf5
+from shardkit.sources.hdf5_datasets import Hdf5Array, hdf5_errors, matlab_class, open_hdf5, refuse_remote_links
 from shardkit.sources.names import is_split_name, natural_key, some
 from shardkit.sources.options import SourceOptions, is_folder_name
 
@@ -18,6 +18,7 @@ def arrays_in(path: str, options: SourceOptions, notices: list[str]) -> dict[str
     arrays: Arrays = {}
     unusable: list[str] = []
     with open_hdf5(path) as file, hdf5_errors(path):
+        refuse_remote_links(path, file)
         is_matlab = False
         for name, dataset in _datasets(file, "", (), unusable):
             if reason := _why_unusable(dataset):

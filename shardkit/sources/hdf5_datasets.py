@@ -17,6 +17,7 @@ from shardkit.sources import files
 from shardkit.sources.arrays import StoredArray, fitting_rows
 from shardkit.sources.columns import BadValueError
 from shardkit.sources.names import counted
+from shardkit.storage.urls import is_url
 
 
 def open_hdf5(path: str) -> Any:
@@ -26,7 +27,9 @@ def open_hdf5(path: str) -> Any:
         start = file.read(16)
     try:
         # Whole chunks are kept by `arrays`, so HDF5's own cache would only add a copy.
-        return h5py.File(path, "r", rdcc_nbytes=0)
+        return h5py.File(files.open_file(path) if is_url(path) else path, "r", rdcc_nbytes=0)
+    except ShardkitError:
+        raise
     except OSError as error:
         if isinstance(error, BlockingIOError):
             raise StorageError(f"{path}: another program has it open for writing. Close it there first.") from error
@@ -36,6 +39,19 @@ def open_hdf5(path: str) -> Any:
             raise DataError(f"{path}: this MATLAB format is not HDF5. Save it again with the option -v7.3.") from error
         cause = "it is cut short" if "truncated file" in str(error) else error
         raise DataError(f"{path}: cannot read it as HDF5: {cause}. Restore the file from a copy.") from error
+
+
+def refuse_remote_links(path: str, file: Any) -> None:
+    """Given a stream, HDF5 would look for any other file's data in that same stream."""
+    import h5py
+
+    def leads_out(name: str, link: Any) -> str | None:
+        found = file.get(name) if isinstance(link, h5py.HardLink) else None
+        is_spread = isinstance(found, h5py.Dataset) and (found.is_virtual or found.external)
+        return name if is_spread or isinstance(link, h5py.ExternalLink) else None
+
+    if is_url(path) and (name := file.visititems_links(leads_out)):
+        raise DataError(f"{path}: {name} lies in other files, which HDF5 cannot follow from a URL. Download them all.")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Which kind of data a file holds, going by its name."""
 
+from shardkit.errors import redact
 from shardkit.sources.names import suffix
 from shardkit.sources.table_files import TABLE_SUFFIXES
 from shardkit.sources.video import VIDEO_SUFFIXES
@@ -23,4 +24,6 @@ _KINDS = {
 def kind_of(name: str) -> str | None:
     dot = name.rfind(".")
     # The usual case is settled without `suffix`, which would cost seconds for a million files.
-    return (dot > 0 and name[dot - 1] != "/" and _KINDS.get(name[dot:].lower())) or _KINDS.get(suffix(name))
+    return (dot > 0 and name[dot - 1] != "/" and _KINDS.get(name[dot:].lower())) or _KINDS.get(
+        suffix(redact(name))
+    )  # A web address may end in a query.

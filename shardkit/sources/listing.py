@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardkit.errors import DataError, StorageError, UsageError
-from shardkit.sources import files
+from shardkit.sources import files, remote_files
 from shardkit.sources.array_files import list_array_file
 from shardkit.sources.choosing import choose_fields, choose_samples
 from shardkit.sources.folders import keep_kind, list_file, list_folder, main_kind
@@ -17,9 +17,11 @@ from shardkit.sources.options import SourceOptions, flag
 from shardkit.sources.protocol import Listing
 from shardkit.sources.python import list_python
 from shardkit.sources.samples import Found
+from shardkit.sources.shard_paths import expand_braces
 from shardkit.sources.shards import are_shards, list_shards
 from shardkit.sources.splitting import divide, split_keys
 from shardkit.sources.tables import list_metadata_folder, list_table_folder, list_tables
+from shardkit.storage.urls import is_url, is_web, local_path
 
 _APPLIES_TO = {
     "rows": "npy, npz and HDF5 files",
@@ -39,12 +41,13 @@ def list_source(
 
     Classes get the ids that they have in `known_classes`. Others are an error, or with `new_classes` come after those.
     """
-    found = _find(source, options)
-    try:
-        return _finish(found, options, known_classes, new_classes)
-    finally:
-        for part in found.parts.values():
-            part.samples.close()
+    with remote_files.remembering():
+        found = _find(source, options)
+        try:
+            return _finish(found, options, known_classes, new_classes)
+        finally:
+            for part in found.parts.values():
+                part.samples.close()
 
 
 def _finish(found: Found, options: SourceOptions, known_classes: Sequence[str] | None, new_classes: bool) -> Listing:
@@ -106,11 +109,10 @@ def _name_and_path(item: Any) -> tuple[str, str]:
 
 
 def _find_paths(given: list[str], options: SourceOptions, in_join: bool = False) -> Found:
+    given = list(map(local_path, given))
     if are_shards(given):
         return list_shards(given, options)
-    for path in given:
-        if not files.exists(path):
-            raise StorageError(f"{path or repr(path)}: there is no such file or folder. Check the path.")
+    given = _existing(given)
     paths = list(dict.fromkeys(map(files.absolute, given)))
     kinds = {"folder" if files.is_folder(path) else _kind_of_file(path) for path in paths}
     if kinds == {"table"}:
@@ -132,21 +134,32 @@ def _find_paths(given: list[str], options: SourceOptions, in_join: bool = False)
         found = list_table_folder(root, keep_kind(tree, kind, notices), options)
         found.notices += notices
     found = found or list_folder(tree, kind, options, in_join)
-    found.paths = paths
+    found.paths = [*paths, *filter(is_url, found.paths)]
     return found
+
+
+def _existing(given: list[str]) -> list[str]:
+    """The web has no listings, so there a brace list stands in for a folder."""
+    paths = [path for one in given for path in (expand_braces(one) if is_web(one) else [one])]
+    for path in paths:
+        if not files.exists(path):
+            advice = "HTTP has no folders: give files, a brace list or a table." if is_web(path) else "Check the path."
+            raise StorageError(f"{path or repr(path)}: there is no such file or folder. {advice}")
+    return paths
 
 
 def _kind_of_file(path: str) -> str:
     files.size(path)
     if kind := kind_of(path):
         return kind
-    import h5py
-
     with files.open_file(path) as file:
         if file.read(6) == b"\x93NUMPY":
             return "npy"
-    if h5py.is_hdf5(path):
-        return "hdf5"
+        # The signature follows any user block, whose size is 512 times a power of two.
+        for offset in (0, *(512 << power for power in range(12))):
+            file.seek(offset)
+            if file.read(8) == b"\x89HDF\r\n\x1a\n":
+                return "hdf5"
     raise DataError(
         f"{path}: this kind of file is not a source. Give a folder, an image, a video, a NIfTI, npy, npz or HDF5 file, "
         "a table (CSV, TSV, JSON, JSON Lines, Parquet) or shards."

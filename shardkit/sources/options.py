@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from dataclasses import fields as dataclass_fields
 from typing import Any
 
-from shardkit.errors import UsageError
+from shardkit.errors import UsageError, redact
 from shardkit.sources import files
 from shardkit.storage.sizes import parse_size
 
@@ -52,8 +52,9 @@ class SourceOptions:
         return options
 
     def to_json(self) -> dict[str, Any]:
-        """JSON values that `parse` turns back into these options."""
-        return {field.name: _as_lists(getattr(self, field.name)) for field in dataclass_fields(self)}
+        """JSON values that `parse` turns back into these options, less the credentials of any URL."""
+        values = {field.name: _as_lists(getattr(self, field.name)) for field in dataclass_fields(self)}
+        return {**values, "root": self.root and redact(self.root)}
 
     def spelled_as(self, known: Collection[str]) -> "SourceOptions":
         """These options, with field names that differ from one in `known` only in letter case replaced by it."""
@@ -168,8 +169,8 @@ def _classes(value: Any, option: str) -> tuple[str, ...]:
 
 def _only(value: Any, option: str) -> tuple[str, ...]:
     if isinstance(value, str | os.PathLike):
-        return tuple(_lines(os.fsdecode(value), option))
-    return tuple(_items(value, option))
+        return tuple(map(redact, _lines(os.fsdecode(value), option)))
+    return tuple(map(redact, _items(value, option)))
 
 
 def _pairs(value: Any, option: str) -> list[tuple[str, str]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardkit.errors import BadSampleError, UsageError
+from shardkit.errors import BadSampleError, UsageError, redact
 from shardkit.formats.schema import Field
 from shardkit.sources.columns import BadValueError, Column, Mapped, Numbers, Stacked
 from shardkit.sources.files import Fingerprint
@@ -56,7 +56,7 @@ class Samples(Source):
         return self.names.get(number)
 
     def origin(self, number: int) -> str:
-        return self.origins.get(number)
+        return redact(self.origins.get(number))
 
     def load(self, number: int) -> Sample:
         loaded: dict[Column, Any] = {}

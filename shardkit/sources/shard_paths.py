@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from shardkit.errors import DataError, UsageError, storage_errors
+from shardkit.errors import DataError, UsageError, redact, storage_errors
 from shardkit.formats.manifest import MANIFEST, WORK_FOLDER, Manifest, read_manifest, store_of_shards
 from shardkit.sources.names import is_hidden, natural_key
 from shardkit.storage.store import Store, open_store
-from shardkit.storage.urls import is_url, is_web, redact, split_url
+from shardkit.storage.urls import is_url, is_web, split_url
 
 _SHARD_NAME = re.compile(
     r".*(?:\.(?:tar|tgz|tfrecords?|tfrec|record)(?:-[^./]*\d[^./]*)?|-\d{5}-of-\d{5})(?:\.gz)?", re.I | re.DOTALL
@@ -67,7 +67,7 @@ def find_shards(patterns: Sequence[str]) -> list[Location]:
     """The shards, in the order given. A path that exists is never taken for a pattern."""
     shards, stores = [], dict[str, Store]()
     for pattern in patterns:
-        for expanded in [pattern] if _exists(pattern) else _expand_braces(pattern):
+        for expanded in [pattern] if _exists(pattern) else expand_braces(pattern):
             if not (found := list(_matches(expanded))):
                 raise DataError(f"{redact(expanded)}: no tar or TFRecord shard is there. Check the path.")
             # Shards of one remote folder share their connections.
@@ -86,14 +86,14 @@ def _exists(path: str) -> bool:
     return Location.of(path).size is not None or bool(open_store(path).entries())
 
 
-def _expand_braces(pattern: str) -> Iterator[str]:
+def expand_braces(pattern: str) -> Iterator[str]:
     """`{008..010}` keeps its zeros, `{a,b}` lists alternatives and `::` joins lists, as in WebDataset."""
     if "::" in pattern and "://" not in pattern:
         for part in pattern.split("::"):
-            yield from _expand_braces(part)
+            yield from expand_braces(part)
     elif match := _BRACES.search(pattern):
         for choice in match[3].split(",") if match[3] else _count(match[1], match[2]):
-            yield from _expand_braces(pattern[: match.start()] + choice + pattern[match.end() :])
+            yield from expand_braces(pattern[: match.start()] + choice + pattern[match.end() :])
     else:
         yield pattern
 

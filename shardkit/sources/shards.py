@@ -28,7 +28,7 @@ from shardkit.sources.shard_paths import Location, find_shards, is_dataset, is_p
 from shardkit.sources.shard_scan import scan_shards
 from shardkit.sources.shard_values import StoredColumn
 from shardkit.storage.store import Store, open_store
-from shardkit.storage.urls import is_url, join_url
+from shardkit.storage.urls import is_url
 
 _SPLIT_NAMES = ("train", "val", "valid", "validation", "test")
 _LARGEST_SHUFFLED_GZIP = 1 << 30  # Beyond this, inflating every shard in every writer costs too much.
@@ -42,7 +42,7 @@ def are_shards(paths: Sequence[str]) -> bool:
 def list_shards(paths: Sequence[str], options: SourceOptions) -> Found:
     found = Found(redact(" ".join(paths[:3])) + " ..." * (len(paths) > 3), {}, [], files.Fingerprint())
     splits = _splits_of(paths[0]) if len(paths) == 1 else []
-    for split, group in ({name: [_join(paths[0], name)] for name in splits} or {"": list(paths)}).items():
+    for split, group in ({name: [files.join(paths[0], name)] for name in splits} or {"": list(paths)}).items():
         store = open_store(group[0])
         is_indexed = len(group) == 1 and is_dataset(store)
         part = _dataset_part(store, found, options) if is_indexed else _scanned_part(group, found, options)
@@ -89,7 +89,8 @@ def _splits_of(path: str) -> list[str]:
             continue
         try:
             if not (
-                is_dataset(store.child(name)) or (name.lower() in _SPLIT_NAMES and _holds_shards(_join(path, name)))
+                is_dataset(store.child(name))
+                or (name.lower() in _SPLIT_NAMES and _holds_shards(files.join(path, name)))
             ):
                 return []
         except StorageError:
@@ -99,6 +100,8 @@ def _splits_of(path: str) -> list[str]:
 
 
 def _is_side_file(store: Store, name: str) -> bool:
+    if is_url(path := store.address(name)):  # Known from the listing, with no request of its own.
+        return kind_of(name) in (None, "table") and not files.is_folder(path)
     try:
         return kind_of(name) in (None, "table") and store.size(name) is not None
     except StorageError:  # A link in a circle, for one. The folder's own listing reports it.
@@ -107,11 +110,7 @@ def _is_side_file(store: Store, name: str) -> bool:
 
 def _names_in(folder: str) -> list[str]:
     """Without the sizes that a store lists, which cost a call each in a folder of a million images."""
-    return list(open_store(folder).entries()) if is_url(folder) else files.entries(open_store(folder).locate())
-
-
-def _join(folder: str, name: str) -> str:
-    return join_url(folder, name) if is_url(folder) else files.join(folder, name)
+    return files.entries(open_store(folder).address())
 
 
 def _dataset_part(store: Store, found: Found, options: SourceOptions) -> Part:
@@ -126,7 +125,7 @@ def _dataset_part(store: Store, found: Found, options: SourceOptions) -> Part:
         if field.kind == "array" and field.encoding not in ("raw", *DECODERS):
             raise DataError(f"{store.locate()}: the field {field.name!r} has an unknown encoding. Upgrade shardkit.")
     _note(found, manifest.classes, manifest.fields, manifest.shards)
-    found.paths.append(store.locate())
+    found.paths.append(store.address())
     part = _part([index], manifest.fields, shards, [shard.samples for shard in manifest.shards], options)
     if manifest.foreign:
         _mark_pictures(part, [name for name, ref in part.fields.items() if _starts_with_picture(ref.column)])
@@ -144,7 +143,7 @@ def _scanned_part(patterns: Sequence[str], found: Found, options: SourceOptions)
         for location, shard in zip(locations, scan.shards, strict=True)
     ]
     _note(found, scan.classes(), scan.scheme.fields, infos)
-    found.paths += [info.name for info in infos]
+    found.paths += [store.address(name) for store, name in locations]
     found.notices += scan.survey.notices()
     counts = [info.samples for info in infos]
     part = _part(indexes, scan.scheme.fields, shards, counts, options)

@@ -1,13 +1,15 @@
 """Tables as a source: one sample for each row, with the files that its cells name."""
 
+import io
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardkit.errors import DataError, UsageError, storage_errors
+from shardkit.errors import DataError, UsageError, redact, storage_errors
 from shardkit.sources import files
 from shardkit.sources.cell_files import CellFiles, Finder, Unfound
 from shardkit.sources.cell_values import holds_images, image_column, typed_column, whole_numbers
@@ -18,6 +20,7 @@ from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample_files import VIDEO_OPTIONS, file_fields, renamed, sampling_of
 from shardkit.sources.samples import Found, Part, Ref, Samples
 from shardkit.sources.table_files import Table, read_table
+from shardkit.storage.urls import is_url, is_web
 
 _CELLS_TRIED = 32
 _METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
@@ -109,8 +112,8 @@ def _split_folder(name: str) -> str:
 
 def _read(path: str, options: SourceOptions) -> Table:
     files.size(path)
-    with files.open_file(path) as file, storage_errors(path, "read"):
-        return read_table(file, path, max_fields=options.max_fields, max_json_depth=options.max_json_depth)
+    with io.BytesIO(files.read(path)) if is_url(path) else files.open_file(path) as file, storage_errors(path, "read"):
+        return read_table(file, redact(path), max_fields=options.max_fields, max_json_depth=options.max_json_depth)
 
 
 def _list(splits: dict[str, list[str]], options: SourceOptions) -> Found:
@@ -129,7 +132,7 @@ def _part(sheet: _Sheet, found: Found, options: SourceOptions, is_metadata: bool
     options = options.spelled_as(sheet.names)
     if not sheet.origins:
         raise DataError(f"{sheet.tables[0][0]}: the table has no rows. Check that it is the right file.")
-    if options.root and not files.is_folder(options.root):
+    if options.root and not (is_web(options.root) or files.is_folder(options.root)):
         raise UsageError(f"--root {options.root}: there is no such folder. Give the folder that the cells start from.")
     finder = Finder(options.root and files.absolute(options.root))
     cells = {name: sheet.cells(name) for name in sheet.names}
@@ -142,6 +145,8 @@ def _part(sheet: _Sheet, found: Found, options: SourceOptions, is_metadata: bool
     }
     if paths:
         found.options_used.add("root")
+    for column in paths.values():  # One file stands for all, to tell where the workers must be able to read.
+        found.paths += islice((path for path in column if path and not isinstance(path, Unfound)), 1)
     cells |= paths
     typed = sheet.texts(next(iter(paths))) if paths else None
     rows = list(range(len(sheet.origins)))
@@ -151,7 +156,7 @@ def _part(sheet: _Sheet, found: Found, options: SourceOptions, is_metadata: bool
     origins = Values([sheet.origins[row] for row in rows])
     names: Column = Numbered("", np.arange(len(rows)))
     if typed:
-        names = Values([typed[row] or str(number) for number, row in enumerate(rows)])
+        names = Values([redact(typed[row] or str(number)) for number, row in enumerate(rows)])
 
     fields: dict[str, Ref] = {}
     for name, column in cells.items():
@@ -192,7 +197,14 @@ def _file_columns(
     sheet: _Sheet, cells: dict[str, list[Any]], finder: Finder, options: SourceOptions, notices: list[str]
 ) -> list[str]:
     """The columns that name files."""
-    trials = [trial for name in cells if (trial := _try_column(sheet, name, cells[name], finder, options))]
+    links = [name for name in cells if "://" in str(next((cell for cell in cells[name] if cell is not None), ""))]
+    tried = (_try_column(sheet, name, cells[name], finder, options) for name in cells if name not in links)
+    trials = list(filter(None, tried))
+    # Beside files of the table's own, a URL usually says where they came from, and stays text.
+    if not any(trial.paths for trial in trials) and not any(map(holds_images, cells.values())):
+        links = [name for name in links if not options.fields or name in options.named_fields()]
+        tried = (_try_column(sheet, name, cells[name], finder, options) for name in links)
+        trials += filter(None, tried)
     chosen: list[_Trial] = []
     # Of an id and a file name that lead to the same folder, the one that looks most like file names is taken.
     for trial in sorted(trials, key=lambda trial: (not trial.has_suffix, trial.is_number, -len(trial.paths))):
@@ -229,14 +241,14 @@ class _Trial(NamedTuple):
 def _try_column(sheet: _Sheet, name: str, cells: list[Any], finder: Finder, options: SourceOptions) -> _Trial | None:
     """None for a column that neither leads to files nor looks as if it should."""
     first = next((cell for cell in cells if cell is not None), None)
-    if isinstance(first, bool) or not isinstance(first, str | int | np.integer) or "://" in str(first):
+    if isinstance(first, bool) or not isinstance(first, str | int | np.integer):
         return None
     texts = sheet.texts(name)
     rows = [row for row, text in enumerate(texts) if text]
     tried = {row: texts[row] or "" for row in rows[:: max(1, len(rows) // _CELLS_TRIED)]}
     has_suffix = 2 * sum(kind_of(text.strip()) in ONE_SAMPLE_KINDS for text in tried.values()) > len(tried)
     reserved = ("label", *(options.label or ()), *(options.one_hot or ()), options.split_by)
-    if not has_suffix and name in reserved:
+    if not has_suffix and (name in reserved or "://" in str(first)):
         return None
     hits = [paths[0] for row, text in tried.items() if (paths := finder.find(text, sheet.folders[row]))]
     if has_suffix and not hits:

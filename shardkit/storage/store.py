@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import IO, NamedTuple
@@ -96,6 +96,10 @@ class Store(ABC):
     def locate(self, name: str = "") -> str:
         """The path of a file in the store, or of the store itself, safe to show."""
 
+    def address(self, name: str = "") -> str:
+        """The same path with any credentials that the user wrote into it: to open again, never to show or keep."""
+        return self.locate(name)
+
     @abstractmethod
     def child(self, name: str) -> "Store":
         """A sub-directory, which need not exist yet."""
@@ -123,6 +127,9 @@ class Store(ABC):
     @abstractmethod
     def publish(self, name: str) -> AbstractContextManager[IO[bytes]]:
         """A stream whose bytes appear under `name`, whole and durable, only if the block ends without error."""
+
+    def abort_uploads(self, is_ours: Callable[[str], object]) -> None:  # noqa: B027
+        """Drop, by file name, what killed writers left where no listing shows it."""
 
     @abstractmethod
     def delete(self, name: str) -> None:

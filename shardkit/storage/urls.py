@@ -1,11 +1,11 @@
-"""Telling URLs from paths, and keeping their credentials out of sight."""
+"""Telling URLs from paths, and taking them apart."""
 
+import os
 import re
 from urllib.parse import quote, unquote
 
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]+(?=://)", re.IGNORECASE)
-_USER = re.compile(r"(?<=://)[^/\s]*@")
-_WEB_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 
 
 def scheme_of(location: str) -> str | None:
@@ -26,9 +26,28 @@ def local_path(location: str) -> str:
     return location[len("file://") :] if scheme_of(location) == "file" else location
 
 
-def redact(text: str) -> str:
-    """The text without the user, password and signed query of any URL in it."""
-    return _WEB_QUERY.sub(r"\1", _USER.sub("", text))
+def is_s3(url: str) -> bool:
+    return scheme_of(url) in ("s3", "s3a")
+
+
+def is_object_store(url: str) -> bool:
+    return scheme_of(url) in _OBJECT_STORES
+
+
+def is_private(url: str) -> bool:
+    """Whether only this process can see it."""
+    return scheme_of(url) == "memory"
+
+
+def origin_of(url: str) -> str:
+    """The scheme, credentials and host or bucket."""
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{re.split('[/?]', rest, maxsplit=1)[0]}"
+
+
+def split_location(location: str) -> tuple[str, str]:
+    """The folder and name of a path or URL."""
+    return split_url(location) if is_url(location) else os.path.split(local_path(location))
 
 
 def join_url(url: str, name: str) -> str:
@@ -46,6 +65,6 @@ def split_url(url: str) -> tuple[str, str]:
     address, mark, query = url.partition("?") if is_web(url) else (url, "", "")
     scheme, _, path = address.rstrip("/").partition("://")
     folder, _, name = path.rpartition("/")
-    if not folder and is_web(url):
+    if not folder and not is_private(url):  # A host or bucket is in no folder.
         return url, ""
     return f"{scheme}://{folder}{mark}{query}", unquote(name, errors="surrogateescape") if is_web(url) else name

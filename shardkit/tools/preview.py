@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DataError, UsageError, whole_number
+from shardkit.errors import DataError, UsageError, redact, whole_number
 from shardkit.formats.manifest import MANIFEST, read_manifest, splits_in
 from shardkit.read.stored import StoredDataset
 from shardkit.storage.store import open_store
+from shardkit.storage.urls import split_location
 from shardkit.tools.preview_cells import make_cell, picture_fields
 from shardkit.tools.preview_sheet import Section, draw_sheet
 
@@ -22,7 +23,7 @@ _STRIPS = 6
 
 def preview(path: str | os.PathLike[str], out: str | os.PathLike[str], samples: int | None = None) -> dict[str, Any]:
     """Draw `samples` samples of a dataset, or of each of its splits, into `out`. Returns what is where, as JSON."""
-    folder, name = os.path.split(os.fspath(out))
+    folder, name = split_location(os.fspath(out))
     kind = _FORMATS.get(os.path.splitext(name)[1].lower())
     if kind is None:
         raise UsageError(f"{os.fspath(out)}: the sheet's name must end in .png or .jpg, as in -o sheet.png.")
@@ -40,7 +41,7 @@ def preview(path: str | os.PathLike[str], out: str | os.PathLike[str], samples: 
     with open_store(folder or ".").publish(name) as file:
         file.write(encoded.getbuffer())
     described = [_described(*pair) for pair in zip(datasets, sections, strict=True)]
-    return {"file": os.fspath(out), "width": sheet.width, "height": sheet.height, "datasets": described}
+    return {"file": redact(os.fspath(out)), "width": sheet.width, "height": sheet.height, "datasets": described}
 
 
 def _section(dataset: StoredDataset, samples: int | None, splits: int) -> Section:

@@ -36,8 +36,8 @@ def convert(source: Any, out: str | os.PathLike[str], **options: Any) -> Result:
     store, job = open_store(out), parsed.job
     output = Output.survey(store, job.overwrite)
     request = Request.build(source, output, given, parsed)
-    lock = nullcontext() if job.dry_run else locked(store, bool(output.datasets), request.notices)
-    with lock, closing(request.pool), closing(INFLATED):
+    lock = nullcontext(output.confirm_lock) if job.dry_run else locked(store, bool(output.datasets), request.notices)
+    with closing(request.pool), closing(INFLATED), lock as output.confirm_lock:
         if Output.survey(store, job.overwrite) != output:
             raise StorageError(f"{store.locate()}: another conversion has just written here. Run the command again.")
         if not job.dry_run:
@@ -132,8 +132,8 @@ def _with_notices(request: Request, result: Result) -> Result:
         for field in dataset.fields:
             if field.role == "image" and None in field.shape[field.is_video : field.spatial_axes]:
                 request.notices.add(
-                    f"The images of {field.name!r} differ in size and are stored as they are. To batch them, give the "
-                    "Loader a transform that crops or resizes, or convert with --resize HxW, --crop or --pad."
+                    f"The images of {field.name!r} differ in size. To batch them, read patches(), give the Loader a "
+                    "transform that crops or resizes, or convert with --resize HxW, --crop or --pad."
                 )
         if skipped := dataset.skipped:
             request.notices.add(

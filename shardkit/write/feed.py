@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -10,6 +10,7 @@ from shardkit.errors import BadSampleError, DataError, ShardkitError, UsageError
 from shardkit.sources.protocol import Sample, Source, Video
 from shardkit.write.gauge import Gauge
 from shardkit.write.pixel_options import PixelOptions
+from shardkit.write.read_ahead import ReadAhead
 from shardkit.write.recipe import decoded_for_transform, with_pictures_marked
 from shardkit.write.threads import in_order, one_by_one
 
@@ -33,6 +34,7 @@ class Feed:
     options: PixelOptions
     transform: Transform | None
     skip: bool
+    is_remote: bool = False
     crashers: set[int] = field(default_factory=set)
     """Samples that have crashed a worker, to be skipped unopened."""
 
@@ -44,9 +46,12 @@ class Feed:
         threaded: bool = True,
     ) -> Generator[T | Skip]:
         """`work(number, sample)` for each sample, in order. Only a `threaded` map works ahead of its consumer."""
+        stack, load = ExitStack(), self.source.load
+        if self.is_remote and threaded:
+            load = stack.enter_context(closing(ReadAhead(self.source, lambda number: number not in self.crashers))).load
 
         def attempt(number: int) -> T | Skip:
-            return self._attempt(work, number, gauge)
+            return self._attempt(load, work, number, gauge)
 
         def weigh(result: T | Skip) -> int:
             return 0 if isinstance(result, Skip) else size_of(result)
@@ -56,18 +61,20 @@ class Feed:
             if threaded
             else one_by_one(attempt, len(self.source), gauge)
         )
-        with closing(self.source), closing(results):
+        with closing(self.source), stack, closing(results):
             for done, result in enumerate(results, 1):
                 yield result
                 gauge.done = done
         gauge.current = -1
 
-    def _attempt(self, work: Callable[[int, Sample], T], number: int, gauge: Gauge) -> T | Skip:
+    def _attempt(
+        self, load: Callable[[int], Sample], work: Callable[[int, Sample], T], number: int, gauge: Gauge
+    ) -> T | Skip:
         gauge.check()
         if number in self.crashers:
             return Skip(CRASHED)
         try:
-            return work(number, self._load(number, gauge))
+            return work(number, self._transformed(load(number), number, gauge))
         except BadSampleError as error:
             if self.skip:
                 return Skip(str(error).removeprefix(f"{self.source.origin(number)}: "))
@@ -83,8 +90,7 @@ class Feed:
                 error.add_note(f"The sample was {self.source.origin(number)}.")
             raise
 
-    def _load(self, number: int, gauge: Gauge) -> Sample:
-        sample = self.source.load(number)
+    def _transformed(self, sample: Sample, number: int, gauge: Gauge) -> Sample:
         if gauge.shuns_video and any(isinstance(value, Video) for value in sample.values()):
             raise VideoMetError
         if self.transform is None:
@@ -110,3 +116,13 @@ class Task(ABC, Generic[T]):
 
     @abstractmethod
     def run(self, gauge: Gauge) -> T: ...
+
+
+@dataclass
+class Running:
+    """A task, as the job that has handed it out sees it."""
+
+    number: int
+    task: Task[Any]
+    gauge: Gauge = field(default_factory=Gauge)
+    deaths: int = 0

@@ -100,6 +100,7 @@ class Job:
             raise DataError(
                 f"{output.store.locate()}: every sample was skipped. Run without --on-error skip to see why."
             )
+        output.confirm_lock()
         for split, manifest in manifests.items():
             write_manifest(output.folder(split), manifest)
             output.datasets[split] = manifest

@@ -1,34 +1,38 @@
-"""What only a mounted OUT has: a lock, free space, folders, and a place among the sources."""
+"""What depends on where OUT is: its lock, free space, folders, and its place among the sources."""
 
 import errno
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath
 
-from shardkit.errors import StorageError, UsageError, storage_error
+from shardkit.errors import StorageError, UsageError, redact, storage_error
 from shardkit.formats.manifest import WORK_FOLDER
 from shardkit.storage.local import LocalStore
+from shardkit.storage.remote import RemoteStore
 from shardkit.storage.store import Store
+from shardkit.storage.urls import is_object_store, is_url
+from shardkit.write.lease import LOCK, leased
 from shardkit.write.notices import Notices
 
-LOCK = "lock"
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 
 def refuse_overlap(out: Store, sources: Iterable[str]) -> None:
-    if not isinstance(out, LocalStore):
-        return
-    target = Path(os.path.realpath(out.path))
+    target = _resolved(out.locate())
     for source in sources:
-        path = Path(os.path.realpath(source))
+        path = _resolved(source)
         if target.is_relative_to(path):
             relation = "is" if target == path else "lies inside"
-            raise UsageError(f"{out.path}: OUT {relation} the source {source}. Choose a folder outside the source.")
+            raise UsageError(f"{out.locate()}: OUT {relation} the source {source}. Choose a folder outside the source.")
         if path.is_relative_to(target):
-            raise UsageError(f"{out.path}: OUT holds the source {source}. Choose a new or empty folder.")
+            raise UsageError(f"{out.locate()}: OUT holds the source {source}. Choose a new or empty folder.")
+
+
+def _resolved(location: str) -> PurePath:
+    return PurePosixPath(redact(location)) if is_url(location) else Path(os.path.realpath(location))
 
 
 def free_space(out: Store) -> int | None:
@@ -45,14 +49,26 @@ def remove_if_empty(store: Store) -> None:
     if isinstance(store, LocalStore):
         with suppress(OSError):
             os.rmdir(store.path)
+    elif isinstance(store, RemoteStore) and not is_object_store(store.url) and not store.entries():
+        with suppress(Exception):  # Each backend has errors of its own.
+            store.endpoint.system.rmdir(store.endpoint.path_of(store.url))
 
 
 @contextmanager
-def locked(out: Store, holds_dataset: bool, notices: Notices) -> Iterator[None]:
-    """Keep other conversions out. The system lifts the lock when its process ends, however it ends."""
-    if not isinstance(out, LocalStore):
-        yield
-        return
+def locked(out: Store, holds_dataset: bool, notices: Notices) -> Iterator[Callable[[], None]]:
+    """Keep other conversions out. Gives a function that raises if the lock has been lost, as only a lease can be."""
+    if isinstance(out, RemoteStore):
+        with leased(out, holds_dataset, notices) as confirm:
+            yield confirm
+        remove_if_empty(out.child(WORK_FOLDER))
+    else:
+        with _locked_folder(out, holds_dataset, notices):
+            yield lambda: None
+
+
+@contextmanager
+def _locked_folder(out: Store, holds_dataset: bool, notices: Notices) -> Iterator[None]:
+    """The system lifts the lock when its process ends, however it ends."""
     work = Path(out.locate(WORK_FOLDER))
     created = [work, *(folder for folder in work.parents if not os.path.lexists(folder))]
     descriptor = None
@@ -63,7 +79,7 @@ def locked(out: Store, holds_dataset: bool, notices: Notices) -> Iterator[None]:
             raise
         except OSError as error:
             if not (holds_dataset and error.errno in _READ_ONLY):  # It may well need nothing written.
-                raise storage_error(out.path, "write", error) from error
+                raise storage_error(out.locate(), "write", error) from error
         yield
     finally:
         if descriptor is not None:

@@ -2,6 +2,8 @@
 
 import logging
 
+from shardkit.errors import redact
+
 
 class Notices:
     """Logs each notice once, at once, and keeps it for the result."""
@@ -10,6 +12,7 @@ class Notices:
         self.texts: list[str] = []
 
     def add(self, text: str) -> None:
+        text = redact(text)
         if text not in self.texts:
             self.texts.append(text)
             logging.getLogger("shardkit").warning("%s", text)

@@ -27,6 +27,7 @@ class JobOptions:
     shuffle: bool = True
     workers: int | None = None
     backend: str | None = None
+    address: str | None = None
     on_error: str = "fail"
     like: str | os.PathLike[str] | None = None
     append: bool = False
@@ -54,6 +55,10 @@ class JobOptions:
                 raise UsageError(f"{flag(first)} and {flag(second)} cannot be used together. Choose one.")
         if not isinstance(options.like, str | os.PathLike | None):
             raise UsageError(f"like= cannot be {options.like!r}. Give a dataset's path.")
+        if options.address is not None and not (isinstance(options.address, str) and options.address):
+            raise UsageError(f"--address cannot be {options.address!r}. Give a Dask scheduler's, as tcp://HOST:PORT.")
+        if options.address and options.backend not in (None, "dask"):
+            raise UsageError(f"--address names a Dask scheduler, and does nothing for --backend {options.backend}.")
         if options.transform is not None and not callable(options.transform):
             raise UsageError(f"transform= cannot be {options.transform!r}. Give a function from sample to sample.")
         return options

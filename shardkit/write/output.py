@@ -1,12 +1,13 @@
 """What OUT holds, and which of it is shardkit's to delete."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from shardkit.errors import DamagedError, DataError, UsageError, storage_errors
 from shardkit.formats.manifest import MANIFEST, WORK_FOLDER, Manifest, read_manifest, splits_in
 from shardkit.storage.store import TEMPORARY_NAME, Store
-from shardkit.write.local_output import LOCK, remove_if_empty
+from shardkit.write.lease import LOCK
+from shardkit.write.local_output import remove_if_empty
 from shardkit.write.plan import OWN_NAME, PLAN, Plan, generation_of, load_plan
 
 _SYSTEM_FILES = {WORK_FOLDER, "lost+found", ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", ".gitignore"}
@@ -21,6 +22,8 @@ class Output:
     """Of an unfinished conversion."""
     wrecks: list[str]
     """Folders whose manifest or plan is damaged. Their files are known only by the form of their names."""
+    confirm_lock: Callable[[], None] = field(default=lambda: None, compare=False)
+    """Raises if another conversion has taken over. Called before each step that cannot be undone."""
 
     @classmethod
     def survey(cls, store: Store, overwrite: bool) -> "Output":
@@ -89,10 +92,12 @@ class Output:
 
     def delete_partial_files(self) -> None:
         """Those of writers that were killed."""
+        self.confirm_lock()
         for split in {"", *self.datasets, *(dataset.split for dataset in (self.plan.datasets if self.plan else ()))}:
             for store in (self.folder(split), self.folder(split).child(WORK_FOLDER)):
                 for name in filter(_is_partial, store.entries()):
                     store.delete(name)
+                store.abort_uploads(OWN_NAME.match)
             if split:
                 remove_if_empty(self.folder(split).child(WORK_FOLDER))
 

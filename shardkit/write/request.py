@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from shardkit.errors import DataError, UsageError
@@ -12,9 +13,11 @@ from shardkit.formats.manifest import MANIFEST, Manifest, read_manifest, splits_
 from shardkit.sources.listing import list_source
 from shardkit.sources.protocol import Listing, Source
 from shardkit.storage.store import open_store
+from shardkit.storage.urls import is_url
 from shardkit.write.carrying import carried_options
 from shardkit.write.feed import Feed
 from shardkit.write.local_output import refuse_overlap
+from shardkit.write.needs import Needs
 from shardkit.write.notices import Notices
 from shardkit.write.options import PIXEL_OPTIONS, SOURCE_OPTIONS, Options, describe_changes, stored_options
 from shardkit.write.output import Output
@@ -70,9 +73,8 @@ class Request:
         for notice in listing.notices:
             notices.add(notice)
         users_code = listing.fingerprint is None or job.transform is not None
-        return cls(
-            options, listing, output, like, appending, notices, Pool(job.workers, job.backend, users_code, notices)
-        )
+        pool = Pool(job, Needs.of(listing.paths, output.store), users_code, notices)
+        return cls(options, listing, output, like, appending, notices, pool)
 
     @property
     def has_fingerprint(self) -> bool:
@@ -91,7 +93,12 @@ class Request:
 
     def feed(self, source: Source, skip: bool | None = None) -> Feed:
         job = self.options.job
-        return Feed(source, self.options.pixels, job.transform, job.on_error == "skip" if skip is None else skip)
+        skip = job.on_error == "skip" if skip is None else skip
+        return Feed(source, self.options.pixels, job.transform, skip, self._is_remote)
+
+    @cached_property
+    def _is_remote(self) -> bool:
+        return any(map(is_url, self.listing.paths))
 
     @contextmanager
     def progress(self, action: str, total: int, kept: int = 0) -> Iterator[None]:
