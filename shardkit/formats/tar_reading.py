@@ -13,6 +13,7 @@ T = TypeVar("T")
 BLOCK = 512
 _ZEROS = bytes(BLOCK)
 _MAX_EXTENSION = 1 << 20
+_MAX_NAME = 4096  # The longest path on Linux. Splitting a name takes quadratic time at worst.
 _FILES = b"0\x007"
 _WITHOUT_CONTENT = b"123456"  # Links, devices, folders and pipes: whatever their size says, no data follows.
 _EXTENSIONS = b"xXgLK"
@@ -130,6 +131,8 @@ def _apply(stream: ShardInput, entries: dict[bytes, bytes], kind: int, name: byt
             f"{stream.path}: the member {name.decode(errors='replace')!r} is sparse, so its bytes are not in one "
             "piece. Pack the shard again without --sparse."
         )
+    if len(name) > _MAX_NAME:
+        raise stream.damaged(f"the member at byte {stream.position - BLOCK:,} has a name of {len(name):,} bytes")
     if stated := entries.get(b"size"):
         if not stated.isdigit() or len(stated) > 20:
             raise stream.damaged(f"the size of the member at byte {stream.position - BLOCK:,} is not a number")

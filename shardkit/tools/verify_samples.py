@@ -12,7 +12,7 @@ from shardkit.formats.index import Index
 from shardkit.formats.index_entries import entries_at
 from shardkit.formats.manifest import Manifest, ShardInfo
 from shardkit.formats.own_reading import MALFORMED
-from shardkit.formats.record import Entry
+from shardkit.formats.record import Entry, Measures
 from shardkit.formats.scanning import Scheme, open_shard, scheme_of
 from shardkit.formats.shard_input import ShardInput
 from shardkit.storage.store import Store
@@ -71,4 +71,6 @@ def _content(scheme: Scheme, entry: Entry) -> list[Any]:
         if field.name in entry.values:
             value = entry.values[field.name]
             content += [field.name, repr(np.array(value, field.dtype).tolist()) if field.dtype else json.dumps(value)]
+        for measured in vars(entry.measures.get(field.name, Measures())).values():
+            content.append(repr(np.ravel([] if measured is None else measured).tolist()))
     return content

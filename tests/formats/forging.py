@@ -31,6 +31,16 @@ def signed_manifest(document):
     return b'{"checksum": "%08x",\n' % crc32c(body) + body
 
 
+def signed_tar(data):
+    """The archive with an end mark, and the right checksum in whatever looks like a header."""
+    data = bytearray(data + bytes(-len(data) % 512 + 1024))
+    for at in range(0, len(data), 512):
+        if data[at + 257 : at + 260] == b"ust":
+            data[at + 148 : at + 156] = b" " * 8
+            data[at + 148 : at + 156] = b"%06o\0 " % sum(data[at : at + 512])
+    return bytes(data)
+
+
 def index_parts(data):
     """An index's pages, and its columns as JSON."""
     index = index_from(data)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import shardkit
-from shardkit.errors import DamagedError, DataError
+from shardkit.errors import DamagedError, DataError, ShardkitError
+from shardkit.formats.tfrecord_reading import read_frames
 from shardkit.tools.index import index_shards
-from tests.formats.foreign import example_bytes, tfrecord_bytes
-from tests.formats.forging import ODD_VALUES, index_parts, slots_of, use_everything, write_signed
+from tests.formats.foreign import example_bytes, stream_of, tfrecord_bytes
+from tests.formats.forging import ODD_VALUES, index_parts, signed_tar, slots_of, use_everything, write_signed
 from tests.formats.samples import FIELDS, assert_same, values_of, write_dataset
 
 SOME_FIELDS = [field for field in FIELDS if field.name in ("image", "scan", "label", "vector", "id", "pkl")]
@@ -95,3 +96,23 @@ def test_a_shard_that_lists_impossible_fields_is_refused(tmp_path):
     (tmp_path / "s").write_bytes(tfrecord_bytes([example_bytes({"__notes__": [json.dumps(notes).encode()]})]))
     with pytest.raises(DamagedError, match="impossible type"):
         index_shards([str(tmp_path / "s")], tmp_path / "idx")
+
+
+@pytest.mark.parametrize("container", ["tar", "tfrecord"])
+def test_a_changed_shard_with_right_checksums_gives_samples_or_a_clear_error(tmp_path, container):
+    shard = tmp_path / write_dataset(tmp_path, container, 2, 1, SOME_FIELDS).shards[0].name
+    (tmp_path / "manifest.json").unlink()
+    whole, rng, outcomes = shard.read_bytes(), np.random.default_rng(0), set()
+    for _ in range(100):
+        pieces = (
+            [bytearray(whole)] if container == "tar" else [bytearray(f.data) for f in read_frames(stream_of(whole))]
+        )
+        piece = pieces[rng.integers(len(pieces))]
+        piece[rng.choice(np.flatnonzero(piece))] = rng.choice(list(b'\0\1\2\xff09-.e[{"'))
+        shard.write_bytes(signed_tar(pieces[0]) if container == "tar" else tfrecord_bytes(list(map(bytes, pieces))))
+        try:
+            dataset = shardkit.open(index_shards([str(shard)], tmp_path / "idx").path)
+            outcomes.add(len([dataset[position] for position in range(len(dataset))]))
+        except ShardkitError:
+            outcomes.add("refused")
+    assert {2, "refused"} <= outcomes

@@ -66,6 +66,11 @@ def test_a_claimed_size_is_never_allocated(sized):
         members_of(member_header("a.bin", 1 << 70) + bytes(2048), sized)
 
 
+def test_an_endless_name_is_refused():
+    with pytest.raises(DamagedError, match="a name of 500,001 bytes"):
+        groups_of(tar_bytes([("a/" * 250_000 + "a", b"")]))
+
+
 def test_every_cut_before_the_end_mark_is_noticed():
     data = tar_bytes([("a.txt", b"x" * 600), ("b" * 150 + ".txt", b"y")])
     end = by_tarfile(data)[-1][1] + 512

@@ -24,7 +24,7 @@ with atheris.instrument_imports(include=["shardkit"]):
     from shardkit.formats.tfrecord_reading import read_frames
     from shardkit.tools.index import index_shards
     from tests.formats.foreign import example_bytes, npy_bytes, stream_of, tar_bytes, tfrecord_bytes
-    from tests.formats.forging import ODD_VALUES, index_parts, slots_of, use_everything, write_signed
+    from tests.formats.forging import ODD_VALUES, index_parts, signed_tar, slots_of, use_everything, write_signed
     from tests.formats.samples import png, values_of, write_dataset
 
 SEPARATOR = b"<next>"
@@ -46,11 +46,7 @@ def tar_target(folder, whole):
     seeds.append(next(whole("tar").glob("*.tar")).read_bytes())
 
     def target(data):
-        data = bytearray(data + bytes(-len(data) % 512 + 1024))
-        for at in range(0, len(data), 512):
-            if data[at + 257 : at + 260] == b"ust":
-                data[at + 148 : at + 156] = b" " * 8
-                data[at + 148 : at + 156] = b"%06o\0 " % sum(data[at : at + 512])
+        data = signed_tar(data)
         read_shard(folder, data, {"png": "image"} if data[100] % 2 else {})
 
     return target, seeds

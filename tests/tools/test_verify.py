@@ -64,6 +64,12 @@ def test_a_cut_names_the_records_that_it_took(tmp_path, container):
     assert [(hit.record, hit.row, hit.name) for hit in problem.samples] == [(2, 1, name_of(1)), (3, 0, name_of(0))]
 
 
+def test_a_changed_note_names_its_sample(tmp_path):
+    shard = write_dataset(tmp_path, "tar", 2, 1).shards[0].name
+    change(tmp_path / shard, b'"original_size":[30,40]', b'"original_size":[30,41]')
+    assert found_in(tmp_path) == [(shard, "damaged", [name_of(1)])]
+
+
 def test_splits_are_checked_even_without_their_index_or_manifest(tmp_path):
     for split in ("test", "train", "val"):
         shard = write_dataset(tmp_path / split, "tar", 2, 1).shards[0].name
