@@ -21,7 +21,7 @@ def write_pairs(root, count, rng):
     (root / "masks").mkdir()
     for number in range(count):
         disc = np.hypot(y - rng.uniform(12, 36), x - rng.uniform(12, 36)) < rng.uniform(6, 14)
-        pixels = np.where(disc[..., None], (170, 90, 90), 110) + rng.normal(0, 25, (48, 48, 3))
+        pixels = np.where(disc[..., None], (180, 80, 80), 110) + rng.normal(0, 25, (48, 48, 3))
         Image.fromarray(pixels.clip(0, 255).astype("uint8")).save(root / f"images/{number}.jpg")
         Image.fromarray(disc.astype("uint8") * 255).save(root / f"masks/{number}.png")
     return {"image": root / "images", "mask": root / "masks"}
@@ -38,7 +38,7 @@ def main(work):
 
     model = keras.Sequential([keras.layers.Conv2D(8, 3, padding="same", activation="relu"), keras.layers.Conv2D(2, 1)])
     model.compile(
-        keras.optimizers.Adam(1e-2),
+        keras.optimizers.Adam(3e-2),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=[keras.metrics.IoU(2, target_class_ids=[1], sparse_y_pred=False)],
     )

@@ -43,15 +43,16 @@ def dice(model, patches):
 
 def main(work):
     torch.manual_seed(0)
+    scans = write_scans(work)
     # With tiles, a patch reads only the part of the scan that it touches.
-    shardkit.convert(write_scans(work), work / "out", window="-1000:400", tile=16, split="train=0.8,test=0.2")
+    shardkit.convert(scans, work / "out", window="-1000:400", normalize="auto", tile=16, split="train=0.8,test=0.2")
 
     # Nodules are about 1% of a scan, so centre half of the patches on one. Every epoch draws new patches.
     patches = shardkit.open(work / "out/train").patches(16, per_sample=8, foreground=0.5)
     loader = Loader(patches, 4, shuffle=True, transform=Compose([RandomFlip(axes="dhw"), RandomRot90("hw")]))
     model = nn.Sequential(nn.Conv3d(1, 8, 3, padding=1), nn.ReLU(), nn.Conv3d(8, 2, 1))
     optimizer = torch.optim.Adam(model.parameters(), 2e-2)
-    for _ in range(6):
+    for _ in range(4):
         for batch in loader:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(batch["image"]), batch["mask"]).backward()
