@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import count, repeat
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ def convert(source: Path, out: Path) -> None:
 
 def read_back(folder: Path) -> tuple[int, Iterable[tuple[np.ndarray, int]]]:
     dataset = _litdata().StreamingDataset(str(folder))
-    return len(dataset), map(dataset.__getitem__, count())
+    return len(dataset), map(dataset.__getitem__, range(len(dataset)))
 
 
 def _litdata() -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,8 @@ def read_back(folder: Path) -> tuple[int, Iterable[tuple[np.ndarray, int]]]:
     import shardkit
 
     dataset = shardkit.open(folder)
-    return len(dataset), ((sample["image"], sample["label"]) for sample in map(dataset.__getitem__, count()))
+    samples = map(dataset.__getitem__, np.random.default_rng(0).permutation(len(dataset)))
+    return len(dataset), ((sample["image"], sample["label"]) for sample in samples)
 
 
 def field_of(arrays: Arrays) -> str:

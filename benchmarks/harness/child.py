@@ -10,7 +10,7 @@ from pathlib import Path
 from time import perf_counter
 
 from benchmarks.harness import usage
-from benchmarks.harness.model import Figures, Trial
+from benchmarks.harness.model import BenchmarkError, Figures, Trial
 
 
 class Child:
@@ -56,7 +56,7 @@ def serve(connection: Connection) -> None:
             connection.send((None, getattr(child, method)(*arguments)))
         except Exception as error:
             traceback.print_exc()
-            connection.send((f"{type(error).__name__}: {error}", None))
+            connection.send((str(error) if type(error) is BenchmarkError else f"{type(error).__name__}: {error}", None))
             return
 
 

@@ -30,4 +30,5 @@ METRICS = {
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    """At least three significant digits."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value else "0"

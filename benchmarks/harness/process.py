@@ -27,6 +27,11 @@ def python_of(environment: str) -> Path:
     return Path(sys.executable) if environment == PROJECT else ROOT / environment / "bin" / "python"
 
 
+def _brief(fault: str) -> str:
+    """A peer's fault goes into the docs: one line, with files by name alone."""
+    return re.sub(r"(?<!\w)/[\w./-]*/", "", fault.strip().splitlines()[0])[:300]
+
+
 class Process:
     def __init__(self, environment: str, logs: Path, name: str) -> None:
         python = python_of(environment)
@@ -52,7 +57,7 @@ class Process:
             for _ in range(_LONGEST_CALL_SECONDS):
                 if self._connection.poll(1):
                     fault, result = self._connection.recv()
-                    require(fault is None, str(fault).strip().splitlines()[0][:300])
+                    require(fault is None, _brief(str(fault)))
                     return result
                 # Its forked workers keep the connection open, so a crash is not always an end of file.
                 require(self._process.poll() is None, f"its process ended with status {self._process.returncode}")

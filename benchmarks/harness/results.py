@@ -98,7 +98,13 @@ def _judge(target: Target, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     if target.subject in medians and (rival or not target.against):
         value = round(medians[target.subject] / (medians[rival] if rival else 1), 4)
         met = value <= target.at_most if target.at_least is None else value >= target.at_least
-    return {**vars(target), "against": rival, "among": len(rivals), "value": value, "met": met}
+    return {
+        **vars(target),
+        "against": rival or " or ".join(target.against),
+        "among": len(rivals),
+        "value": value,
+        "met": met,
+    }
 
 
 def _machine(data: Path) -> str:

@@ -53,9 +53,9 @@ class Entrant:
         if self._process:
             self._process.close()
             self._process = None
+            shutil.rmtree(self._setting.scratch, ignore_errors=True)
 
     def _measure(self, condition: str) -> Figures:
-        shutil.rmtree(self._setting.scratch, ignore_errors=True)
         self._process.call("advance")
         figures = {"file_bytes": self._files.size} if self._files else {}
         if condition == COLD:
@@ -87,6 +87,7 @@ class Entrant:
 
 
 def run_benchmark(benchmark: Benchmark, setting: Setting) -> list[Entrant]:
+    shutil.rmtree(setting.scratch, ignore_errors=True)
     entrants = [Entrant(contender, benchmark, setting) for contender in benchmark.contenders]
     if benchmark.transient_bytes:
         _one_by_one(entrants, benchmark, setting)

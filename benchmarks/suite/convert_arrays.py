@@ -21,7 +21,7 @@ _COMPARED = 16
 
 
 def define(setting: Setting) -> Iterator[Benchmark]:
-    arrays = images_150kb(setting).part(2)
+    arrays = images_150kb(setting).part(3)
     npy = Data(arrays.folder(setting, "one-npy"), partial(_write_npy, arrays))
     path = npy.path / "data.npy"
     yield Benchmark(
@@ -36,13 +36,14 @@ def define(setting: Setting) -> Iterator[Benchmark]:
         [Target("shardkit", "mb_per_s", ["cp and sync"], at_least=0.7)],
     )
 
-    count, source = setting.scaled(4_096, 256), photos(setting, setting.scaled(1_000, 20))
+    count, source = setting.scaled(8_192, 256), photos(setting, setting.scaled(1_000, 20))
     hdf5 = Data(setting.data / f"gzip-hdf5-{count}", partial(_write_hdf5, source.path, count), [source])
-    path, once = hdf5.path / "data.h5", "h5py reading it once, ÷ workers"
+    path, once = hdf5.path / "data.h5", "one read by h5py, per worker"
     yield Benchmark(
         "convert-hdf5",
         "Converting compressed HDF5",
-        f"{count:,} photographs of 224 px in gzip chunks of {_CHUNK_ROWS} rows, to 8 shards with {CORES} workers.",
+        f"{count:,} photographs of 224 px in gzip chunks of {_CHUNK_ROWS} rows, to 8 shards with {CORES} workers. "
+        "The other row is the time that h5py takes to read the file on one core, divided by the workers.",
         [
             Contender("shardkit", partial(_conversions, path, _open_hdf5, setting.scratch, shards=8), hdf5),
             Contender(once, partial(_readings, path), hdf5),

@@ -86,7 +86,8 @@ def _tiny_samples(setting: Setting) -> Benchmark:
     loaders, disks = ours.array_loaders(arrays, setting, 256), field.disk_limits(arrays, setting)
     blocks = ours.array_loaders(arrays, setting, 256, shuffle="blocks")
     peers = field.peers(arrays, arrays.part(4), arrays.part(8), setting, 256, _SLOW_PEERS_SECONDS / 2)
-    cached = [replace(each, conditions=[CACHED]) for each in (*loaders, *peers) if CACHED in each.conditions]
+    peers = [peer for peer in peers if CACHED in peer.conditions]
+    cached = [replace(contender, conditions=[CACHED]) for contender in (*loaders, *peers)]
     return Benchmark(
         "read-3kb",
         "Reading 3 KB samples",

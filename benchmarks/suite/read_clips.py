@@ -14,7 +14,7 @@ from benchmarks.harness.model import CACHED, COLD, CORES, Benchmark, Contender, 
 from benchmarks.workloads import videos
 from benchmarks.workloads.videos import FPS, HEIGHT, WIDTH
 
-_LENGTH, _BATCH, _SECONDS = 16, 4, 20
+_LENGTH, _BATCH, _SECONDS = 16, 4, 32
 _CLIPS_A_VIDEO = _SECONDS * FPS // _LENGTH
 
 

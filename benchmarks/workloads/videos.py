@@ -4,7 +4,7 @@ from pathlib import Path
 
 from benchmarks.workloads.commands import run
 
-WIDTH, HEIGHT, FPS = 320, 240, 25
+WIDTH, HEIGHT, FPS = 320, 240, 15
 KEYFRAME_INTERVAL = 250
 DESCRIPTION = (
     f"ffmpeg's moving test pattern, H.264, {WIDTH}x{HEIGHT} at {FPS} frames a second, with a keyframe every "
