@@ -1,5 +1,6 @@
 """What `shardkit bench` prints."""
 
+import re
 import shlex
 import sys
 import textwrap
@@ -107,4 +108,5 @@ def _speed(bytes_per_second: float) -> str:
 
 
 def _say(text: str, lead: str = "") -> None:
-    print(textwrap.fill(text, _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead)))
+    glued = re.sub(r"(?<=\d) ", "\0", text)  # A number stays on the line of its unit.
+    print(textwrap.fill(glued, _WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead)).replace("\0", " "))

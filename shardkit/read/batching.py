@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -73,8 +73,9 @@ class BatchJob(ABC):
 
     def _split(self, run: Callable[[int, int], None], costs: Int64s, working: Int64s) -> Iterator[Task]:
         """Tasks over runs of rows that cost about the same."""
-        before = np.cumsum(costs) - costs
-        bounds = [0, *(np.flatnonzero(np.diff(before // _TASK_BYTES)) + 1).tolist(), len(costs)]
+        bounds = [0, len(costs)]
+        if costs.sum() > _TASK_BYTES:
+            bounds[1:1] = (np.flatnonzero(np.diff((np.cumsum(costs) - costs) // _TASK_BYTES)) + 1).tolist()
         for first, stop in pairwise(bounds):
             yield Task(partial(run, first, stop), int(working[first:stop].sum()))
 
@@ -87,26 +88,26 @@ class PlainJob(BatchJob):
         self._outputs: dict[str, Output] = {}
         self._lists: dict[str, list[Any]] = {}
         self._lengths: dict[str, Int64s] = {}
-        self.size = 0
-        working = np.zeros(plan.count, np.int64)
-        for name, field_reads in plan.reads.items():
+        for name in plan.reads:
             field = plan.fields[name]
-            if field.kind != "array":
+            if field.kind == "array":
+                self._outputs[name] = self._output(field, field.numpy_dtype, self._row_shape(field))
+            else:
                 self._lists[name] = [None] * plan.count
-                self.size += sum(int(reads.stored_bytes.sum()) for reads in field_reads)
-                continue
-            shapes = plan.shapes(name)
-            places = np.flatnonzero(plan.present[name]) if field.optional else np.arange(plan.count)
-            output = self._output(field, field.numpy_dtype, batch_shape(field, shapes[places], places, plan.name))
-            self._outputs[name] = output
-            self.size += output.size
-            working += output.staged_per_row
-            for reads in field_reads:
-                working[reads.places] += reads.staged_bytes
             if field.shape[:1] == (None,) and is_padded(field):
-                self._lengths[f"{name}_length"] = shapes[:, 0].copy()
-        row_size = self.size // plan.count
-        self.tasks = list(self._split(self._read, np.maximum(self._stored_bytes, row_size // 2), working))
+                self._lengths[f"{name}_length"] = plan.shapes(name)[:, 0].copy()
+        self.size = sum(output.size for output in self._outputs.values()) + (plan.listed_bytes() if self._lists else 0)
+        working = plan.staged_bytes() + sum(output.staged_per_row for output in self._outputs.values())
+        self.tasks = list(
+            self._split(self._read, np.maximum(self._stored_bytes, self.size // plan.count // 2), working)
+        )
+
+    def _row_shape(self, field: Field) -> tuple[int, ...]:
+        if field.is_fixed:
+            return cast(tuple[int, ...], field.shape)
+        plan = self._plan
+        places = np.flatnonzero(plan.present[field.name]) if field.optional else np.arange(plan.count)
+        return batch_shape(field, plan.shapes(field.name)[places], places, plan.name)
 
     def _read(self, first: int, stop: int) -> None:
         for name, output in self._outputs.items():

@@ -1,9 +1,12 @@
 """One pass over a dataset in threads: steps in, batches out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Protocol
+
+import numpy as np
 
 from shardkit.formats.schema import Field
 from shardkit.read.batching import BatchJob, Delivery, PlainJob
@@ -14,9 +17,13 @@ from shardkit.read.options import IOOptions, cache_settings, thread_count, wants
 from shardkit.read.order import Step
 from shardkit.read.prefetch import UNKNOWN_SIZE, Job, Prefetcher
 from shardkit.read.transforming import TransformedJob, Transformer
+from shardkit.storage.machine import usable_cores
 from shardkit.storage.sizes import parse_size
 from shardkit.storage.store import ReadHints
 from shardkit.storage.urls import is_url
+
+_SAMPLES_PLANNED_AT_ONCE = 4096
+_BYTES_PLANNED_AT_ONCE = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -43,21 +50,33 @@ class Reading:
         )
         return Fetcher(hints, self.io.checksums)
 
-    def job(self, step: Step, fetcher: Fetcher, delivery: Delivery) -> BatchJob:
-        plan = self.dataset._plan(step.positions, self.fields, step.draw)
-        job: BatchJob
-        if self.transformer is None:
-            job = PlainJob(step, plan, fetcher, delivery)
-        else:
-            job = TransformedJob(step, plan, fetcher, delivery, self.transformer)
-        if step.upcoming is not None and len(step.upcoming):
-            fetcher.will_need(self.dataset._plan(step.upcoming, self.fields, step.draw).pieces)
-        return job
+    def jobs(self, steps: Iterable[Step], fetcher: Fetcher, delivery: Delivery) -> Iterator[BatchJob]:
+        """A job for each step of one epoch."""
+        for group in self._groups(iter(steps)):
+            draw = group[0].draw
+            plan = self.dataset._plan(np.concatenate([step.positions for step in group]), self.fields, draw)
+            if upcoming := [step.upcoming for step in group if step.upcoming is not None and len(step.upcoming)]:
+                fetcher.will_need(self.dataset._plan(np.concatenate(upcoming), self.fields, draw).pieces)
+            first = 0
+            for step in group:
+                part, first = plan.part(first, first + len(step.positions)), first + len(step.positions)
+                if self.transformer is None:
+                    yield PlainJob(step, part, fetcher, delivery)
+                else:
+                    yield TransformedJob(step, part, fetcher, delivery, self.transformer)
+
+    def _groups(self, steps: Iterator[Step]) -> Iterator[list[Step]]:
+        """Steps to plan together. The first ones go alone, so that a large index does not delay them."""
+        samples = min(_SAMPLES_PLANNED_AT_ONCE, _BYTES_PLANNED_AT_ONCE // self.dataset._sample_bytes)
+        for number, step in enumerate(steps):
+            yield [step, *islice(steps, max(0, min(number - 2, samples // len(step.positions) - 1)))]
 
     def _read_ahead_bytes(self) -> int:
         """Runs of remote shards wait in this process's memory, so they take their share of the budget."""
         is_remote = any(is_url(stored.shard_store.locate()) for stored in self.dataset._stored)
-        return parse_size(self.io.memory, "memory") * 2 // 3 if is_remote and self.reads_runs else 0
+        # Worker processes could not share what each has fetched ahead, so they fetch only their own samples.
+        is_shared = not self.io.processes
+        return parse_size(self.io.memory, "memory") * 2 // 3 if is_remote and is_shared and self.reads_runs else 0
 
 
 class Jobs(Protocol):
@@ -68,7 +87,7 @@ class Jobs(Protocol):
 
     def fetcher(self) -> Fetcher: ...
 
-    def job(self, step: Step, fetcher: Fetcher, delivery: Delivery) -> Job: ...
+    def jobs(self, steps: Iterable[Step], fetcher: Fetcher, delivery: Delivery) -> Iterator[Job]: ...
 
 
 class ThreadFeed:
@@ -81,8 +100,7 @@ class ThreadFeed:
         memory = parse_size(io.memory, "memory") - fetcher.hints.read_ahead
 
         def jobs() -> Iterator[Job]:
-            for step in steps:
-                job = reading.job(step, fetcher, delivery)
+            for job in reading.jobs(steps, fetcher, delivery):
                 size = 0 if job.size == UNKNOWN_SIZE else job.size
                 # The consumer still holds its last batch while it takes the next, and sizes are rounded up.
                 delivery.pool.limit = max(delivery.pool.limit, (max(memory, 2 * size) + size) * 9 // 8)
@@ -93,7 +111,12 @@ class ThreadFeed:
             return fetcher.clock
 
         self._fetcher = fetcher
-        self._prefetcher = Prefetcher(jobs(), thread_count(io), memory, io.timeout, start_thread)
+        threads = thread_count(io)
+        # While nothing waits for storage, threads beyond the cores only take turns at the GIL and cool the caches.
+        computing = io.threads or min(threads, usable_cores())
+        self._prefetcher = Prefetcher(
+            jobs(), threads, memory, io.timeout, start_thread, lambda: threads if fetcher.waits() else computing
+        )
 
     def start(self) -> None:
         self._prefetcher.start()

@@ -11,12 +11,15 @@ from shardkit.errors import DamagedError
 from shardkit.read.clock import Clock
 from shardkit.storage.buffers import Scratch
 from shardkit.storage.checksum import crc32c
+from shardkit.storage.checksum_runs import run_matches
 from shardkit.storage.store import Int64s, RangeReader, Ranges, ReadHints
 
 if TYPE_CHECKING:
     from shardkit.read.stored import StoredDataset
 
 _LARGEST_SCRATCH = 8 << 20  # Anything larger is freed after use, or each thread would keep its largest sample.
+_SHORTEST_RUN = 32
+_NONE = np.empty(0, np.int64)
 _TRIES = 3  # For bytes that came over a network or from the cache.
 
 
@@ -62,6 +65,10 @@ class Fetcher:
             self._local.clock = Clock()
         return self._local.clock
 
+    def waits(self) -> bool:
+        """Whether reading waits for storage at present, rather than copying from memory."""
+        return any(reader.waits for reader in list(self._readers.values()))
+
     def scratch(self, purpose: str, size: int) -> NDArray[np.uint8]:
         """Bytes that are the calling thread's until it next asks for the same purpose."""
         return self._scratch[purpose].get(size) if size <= _LARGEST_SCRATCH else np.empty(size, np.uint8)
@@ -73,15 +80,11 @@ class Fetcher:
         clock, reader = self.clock, self._reader(pieces.stored)
         for tries_left in reversed(range(_TRIES)):
             clock.enter("read", pieces)
-            reader.read(pieces.ranges, out, starts)
             if not self._checksums:
+                reader.read(pieces.ranges, out, starts)
                 return
-            clock.enter("check", pieces)
-            data, ends = out.data, starts + pieces.ranges.lengths
-            found = [crc32c(data[start:end]) for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-            if found == pieces.checksums.tolist():
+            if not len(wrong := _read_and_check(reader, pieces, out, starts, clock)):
                 return
-            wrong = np.flatnonzero(pieces.checksums != found)
             pieces, starts = pieces.part(wrong), starts[wrong]
             if not (reader.may_differ_if_read_again(pieces.ranges) and tries_left):
                 raise pieces.damaged(0, "is damaged: it fails its checksum")
@@ -109,3 +112,25 @@ class Fetcher:
             if self._closed:
                 reader.close()
         return reader
+
+
+def _read_and_check(
+    reader: RangeReader, pieces: Pieces, out: NDArray[np.uint8], starts: Int64s, clock: Clock
+) -> Int64s:
+    """The numbers of the pieces that fail their checksums."""
+    found = [0] * len(starts)
+
+    def arrived(number: int, data: memoryview) -> None:
+        clock.enter("check", pieces)
+        found[number] = crc32c(data, found[number])
+        clock.enter("read", pieces)
+
+    if not reader.read_watched(pieces.ranges, out, starts, arrived):
+        clock.enter("check", pieces)
+        data, lengths = out.data, pieces.ranges.lengths
+        ends, length = starts + lengths, int(lengths[0])
+        is_run = len(starts) >= _SHORTEST_RUN and (lengths == length).all() and (starts[1:] == ends[:-1]).all()
+        if is_run and run_matches(data[starts[0] : ends[-1]], length, pieces.checksums):
+            return _NONE
+        found = [crc32c(data[start:end]) for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+    return _NONE if found == pieces.checksums.tolist() else np.flatnonzero(pieces.checksums != found)

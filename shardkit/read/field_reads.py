@@ -46,38 +46,52 @@ class FieldReads:
         self._blocks = self._block_shapes()
         self._plan_pieces(records)
         cut_in_time = window is not None and field.is_video and len(window.size) == 1
-        self._is_verbatim = field.encoding == "raw" and not field.tile and (window is None or cut_in_time)
-        self._is_verbatim &= self._shifts is None
+        self.is_verbatim = field.encoding == "raw" and not field.tile and (window is None or cut_in_time)
+        self.is_verbatim &= self._shifts is None
+        """Whether the stored bytes are the array's own, and so can be read straight into a batch."""
+        is_plain = not (field.in_parts or field.optional or window or self._shifts is not None)
+        self._is_one_picture = is_plain and field.kind == "array" and field.encoding != "raw"
+        """Whether each sample is one piece that decodes to its whole array, which needs no arithmetic on blocks."""
+        self._only_extent = field.shape if field.is_fixed and not field.optional and window is None else None
 
     @property
     def stored_bytes(self) -> Int64s:
         """How many bytes each sample reads."""
         return np.diff(self._read_before[self.bounds])
 
-    @property
-    def staged_bytes(self) -> Int64s:
-        """How many of them wait in a buffer of their own to be decoded or cut."""
-        return self.stored_bytes * (not self._is_verbatim)
-
     def read_into(self, fetcher: Fetcher, first: int, stop: int, out: NDArray[Any], rows: Int64s) -> None:
         """Put the samples `first` to `stop` in these rows of a contiguous batch, padding with zeros."""
         if stop <= first:
             return
-        short = ~self.present[first:stop] | (self._extents[first:stop] != out.shape[1:]).any(axis=1)
-        if short.any():
-            out[rows[short]] = 0
-        if self._is_verbatim:
+        if out.shape[1:] != self._only_extent:
+            out[rows[~self.present[first:stop] | (self._extents[first:stop] != out.shape[1:]).any(axis=1)]] = 0
+        if self.is_verbatim:
             starts = self._starts(first, stop, rows * out[:1].nbytes)
             fetcher.fetch(self._pieces_of(first, stop), out.reshape(-1).view(np.uint8), starts)
             return
         data, starts = self._fetch_packed(fetcher, first, stop, reuse=True)
         fetcher.clock.enter("decode")
+        if self._is_one_picture and out.shape[1:] == self._only_extent and self._only_extent:
+            lengths = self.pieces.ranges.lengths[first:stop].tolist()
+            for piece, (row, start, length) in enumerate(
+                zip(rows.tolist(), starts.tolist(), lengths, strict=True), first
+            ):
+                self._decode(piece, data[start : start + length], out[row])
+            return
         for sample, row in enumerate(rows.tolist(), first):
             self._assemble(sample, data, starts[self.bounds[sample] - self.bounds[first] :], out[row, ...])
 
     def values(self, fetcher: Fetcher, first: int, stop: int) -> Iterator[Any]:
         """The samples `first` to `stop`, each in its own shape: read at once, decoded one by one."""
         data, starts = self._fetch_packed(fetcher, first, stop, reuse=False)
+        if self._is_one_picture:
+            columns = starts, self.pieces.ranges.lengths[first:stop], self.shapes[first:stop]
+            for piece, (start, length, shape) in enumerate(zip(*(c.tolist() for c in columns), strict=True), first):
+                fetcher.clock.enter("decode")
+                picture = np.empty(shape, self.field.numpy_dtype)
+                self._decode(piece, data[start : start + length], picture)
+                yield picture
+            return
         for sample in range(first, stop):
             fetcher.clock.enter("decode")
             yield self._value(sample, data, starts[self.bounds[sample] - self.bounds[first] :])
@@ -95,7 +109,7 @@ class FieldReads:
                 raise self._undecodable(first, error) from error
         shape = self.shapes[sample].tolist()
         is_whole = shape == self._extents[sample].tolist()
-        if self._is_verbatim and is_whole:
+        if self.is_verbatim and is_whole:
             return own.view(self.field.numpy_dtype).reshape(shape)
         dtype = self.field.numpy_dtype if self._shifts is None else shifted_dtype(self.field)
         out = (np.empty if is_whole else np.zeros)(shape, dtype)
@@ -156,9 +170,7 @@ class FieldReads:
         wrong = (offsets < 0) | (lengths < 0) | (lengths > self._stored.shard_sizes[files] - offsets)
         if self.field.kind == "array":
             decoded = self._blocks[owners].prod(axis=1, dtype=np.float64) * self.field.numpy_dtype.itemsize
-            wrong |= (
-                decoded != lengths if self.field.encoding == "raw" else decoded / LARGEST_EXPANSION > lengths + 1e3
-            )
+            wrong |= decoded != lengths if self.field.encoding == "raw" else decoded / LARGEST_EXPANSION > lengths + 1e3
         if wrong.any() or self._full[~self.present].any():
             raise self._index.damaged(f"it places {self.field.name!r} where it cannot be")
 
@@ -167,6 +179,8 @@ class FieldReads:
 
     def _starts(self, first: int, stop: int, bases: Int64s) -> Int64s:
         """Where each piece goes if every sample's pieces lie end to end from its base."""
+        if not (self.field.in_parts or self.field.optional):
+            return bases
         bounds = self.bounds[first : stop + 1]
         shifts = bases - self._read_before[bounds[:-1]]
         return np.repeat(shifts, bounds[1:] - bounds[:-1]) + self._read_before[bounds[0] : bounds[-1]]

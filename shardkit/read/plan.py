@@ -1,7 +1,9 @@
 """All that the index says about some requested samples, and reading them."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +16,19 @@ from shardkit.read.selection import Selection
 from shardkit.storage.store import Int64s
 
 
+class _Sizes(NamedTuple):
+    shapes: dict[str, Int64s]
+    stored: Int64s
+    staged: Int64s
+    listed: Int64s
+
+
 class Plan:
     """Making one reads no shard. Samples are numbered by their place in the request."""
 
     def __init__(self, selections: Sequence[Selection], fields: Mapping[str, Field]) -> None:
         self.fields, self._selections = fields, selections
+        self._first = 0
         self.count = sum(len(selection.places) for selection in selections)
         self.inline: dict[str, NDArray[Any] | list[Any]] = {}
         self.reads: dict[str, list[FieldReads]] = {}
@@ -35,27 +45,42 @@ class Plan:
 
     @property
     def pieces(self) -> list[Pieces]:
+        """Those of the whole plan, even of a part."""
         return [reads.pieces for field_reads in self.reads.values() for reads in field_reads]
 
+    def part(self, first: int, stop: int) -> "Plan":
+        """Some of the samples, numbered from 0. Planning many small batches at once spares NumPy's cost per call."""
+        part = copy.copy(self)
+        part._sizes, part._first, part.count = self._sizes, self._first + first, stop - first
+        part.inline = {name: values[first:stop].copy() for name, values in self.inline.items()}
+        part.present = {name: present[first:stop].copy() for name, present in self.present.items()}
+        return part
+
     def shapes(self, name: str) -> Int64s:
-        return self._gather([reads.shapes for reads in self.reads[name]])
+        return self._sizes.shapes[name][self._first : self._first + self.count]
 
     def stored_bytes(self) -> Int64s:
         """How many bytes each sample reads."""
-        total = np.zeros(self.count, np.int64)
-        for field_reads in self.reads.values():
-            for reads in field_reads:
-                total[reads.places] += reads.stored_bytes
-        return total
+        return self._sizes.stored[self._first : self._first + self.count]
+
+    def staged_bytes(self) -> Int64s:
+        """How many of them wait in a buffer of their own to be decoded or cut."""
+        return self._sizes.staged[self._first : self._first + self.count]
+
+    def listed_bytes(self) -> int:
+        """The size of the text, JSON and bytes that are read from the shards."""
+        return int(self._sizes.listed[self._first : self._first + self.count].sum())
 
     def name(self, place: int) -> str:
+        place += self._first
         selection = next(selection for selection in self._selections if place in selection.places)
         return selection.stored.name_of(selection.records[np.searchsorted(selection.places, place)])
 
     def read_into(self, fetcher: Fetcher, name: str, first: int, out: NDArray[Any]) -> None:
         """Fill a contiguous batch with one array field of the samples from `first` on."""
+        first += self._first
         for reads in self.reads[name]:
-            low, high = np.searchsorted(reads.places, (first, first + len(out))).tolist()
+            low, high = reads.places.searchsorted((first, first + len(out))).tolist()
             reads.read_into(fetcher, low, high, out, reads.places[low:high] - first)
 
     def values(self, fetcher: Fetcher, name: str, first: int, stop: int) -> Iterator[Any]:
@@ -64,6 +89,7 @@ class Plan:
             present = self.present.get(name)
             return (self.inline[name][at] if present is None or present[at] else None for at in range(first, stop))
         streams: list[Iterator[Any]] = [iter(())] * (stop - first)
+        first, stop = first + self._first, stop + self._first
         for selection in self._selections:
             if selection.stored.fields[name].inline:  # Of joined datasets, only some may hold a text in the index.
                 low, high = np.searchsorted(selection.places, (first, stop)).tolist()
@@ -81,6 +107,20 @@ class Plan:
         streams = {name: self.values(fetcher, name, first, stop) for name in self.fields}
         for _ in range(first, stop):
             yield Sample({name: next(stream) for name, stream in streams.items()}, self.fields)
+
+    @cached_property
+    def _sizes(self) -> _Sizes:
+        sizes = _Sizes({}, *np.zeros((3, self.count), np.int64))
+        for name, field_reads in self.reads.items():
+            if is_array := self.fields[name].kind == "array":
+                sizes.shapes[name] = self._gather([reads.shapes for reads in field_reads])
+            for reads in field_reads:
+                sizes.stored[reads.places] += reads.stored_bytes
+                if not is_array:
+                    sizes.listed[reads.places] += reads.stored_bytes
+                elif not reads.is_verbatim:
+                    sizes.staged[reads.places] += reads.stored_bytes
+        return sizes
 
     def _gather(self, parts: Sequence[Any]) -> Any:
         """Each selection's values, put in the order of the request."""

@@ -51,8 +51,15 @@ class Prefetcher:
     """Runs jobs in its threads, and even draws them from `jobs` there: the consumer only ever waits."""
 
     def __init__(
-        self, jobs: Iterator[Job], threads: int, memory: int, timeout: float | None, start_thread: Callable[[], Clock]
+        self,
+        jobs: Iterator[Job],
+        threads: int,
+        memory: int,
+        timeout: float | None,
+        start_thread: Callable[[], Clock],
+        useful_threads: Callable[[], int] | None = None,
     ) -> None:
+        """`useful_threads` says how many of the threads should be at work just now."""
         self.clocks: list[Clock] = []
         self._jobs, self._memory, self._timeout = jobs, memory, timeout
         lock = threading.RLock()
@@ -63,7 +70,8 @@ class Prefetcher:
         self._may_plan = True
         self._handed_over: list[int] = []
         """The size of the result that the consumer is working on, which counts until it asks for the next."""
-        self._working = 0
+        self._useful_threads = useful_threads or (lambda: threads)
+        self._running = self._working = 0
         self._closed = False
         self._process = os.getpid()
         self._threads = [
@@ -80,7 +88,7 @@ class Prefetcher:
         """The next job's result. A job's error is raised when its turn comes."""
         with self._progress:
             self._handed_over = []
-            self._work.notify()
+            self._wake_one()
             asked = perf_counter()
             while not (self._flights and self._flights[0].done):
                 if self._closed:
@@ -137,6 +145,9 @@ class Prefetcher:
                 self._admit()
                 if self._may_plan and self._waiting is None:
                     self._may_plan, claimed = False, None
+                    self._running += 1
+                    if self._tasks:
+                        self._wake_one()
                     break
                 if claimed := self._claim():
                     break
@@ -146,6 +157,8 @@ class Prefetcher:
         else:
             clock.enter("index")
             self._plan()
+        with self._work:
+            self._running -= 1
         return True
 
     def _admit(self) -> None:
@@ -161,20 +174,23 @@ class Prefetcher:
         self._tasks.extend((flight, task) for task in job.tasks)
         self._waiting = None
         job.tasks = []  # They refer to the job, and the cycle would hold the batch's memory until a collection.
-        self._work.notify(flight.task_count)
+
+    def _wake_one(self) -> None:
+        if self._running < self._useful_threads():
+            self._work.notify()
 
     def _held(self) -> int:
         return sum(self._handed_over) + sum(flight.size for flight in self._flights)
 
     def _claim(self) -> tuple[_Flight, Task] | None:
-        if not self._tasks:
+        if not self._tasks or self._running >= self._useful_threads():
             return None
         needed = self._working + self._tasks[0][1].working
         if self._working and needed > _FREE_WORKING_BYTES and needed > self._memory - self._held():
             return None
-        self._working = needed
+        self._running, self._working = self._running + 1, needed
         if len(self._tasks) > 1:
-            self._work.notify()
+            self._wake_one()
         return self._tasks.popleft()
 
     def _plan(self) -> None:

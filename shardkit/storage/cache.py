@@ -40,10 +40,11 @@ class CachedReader(RangeReader):
 
     def read(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> None:
         local = self._has_place(ranges)
-        for fill in self._fill(_some(ranges, local)):
+        for fill in (fills := self._fill(_some(ranges, local))):
             fill.result()
         if not self._may_fill:
             local &= self._are_filled(ranges, local)
+        self.waits = self._local.waits or not local.all() or bool(self._filling) or bool(fills)
         if local.any():
             self._local.read(self._in_copy(_some(ranges, local)), out, starts[local])
         if not local.all():

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 
+import numpy as np
+
 from shardkit.errors import DamagedError, StorageError, storage_error
+from shardkit.storage.store import Int64s
 
 # Without O_NONBLOCK, opening a pipe that took a shard's place would never return.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
@@ -33,6 +36,7 @@ class Descriptors:
 
     def __init__(self, folder: str, names: Sequence[str], sizes: Sequence[int], keep: bool) -> None:
         self.kept: dict[int, int] = {}
+        self._by_file = np.full(len(names), -1) if keep else None
         self.extra_flags = 0
         self._folder, self._names, self._sizes = folder, names, sizes
         self._allowance = _allowance() if keep else deque()
@@ -51,6 +55,20 @@ class Descriptors:
                 self._allowance.append(None)
         return descriptor
 
+    def kept_for(self, files: Int64s) -> Int64s | None:
+        """A descriptor for each of these files, if they can all stay open."""
+        if self._by_file is None:
+            return None
+        descriptors = self._by_file[files]
+        if descriptors.min() < 0:
+            for file in np.unique(files[descriptors < 0]).tolist():
+                self.release(file, self.acquire(file))
+                if file not in self.kept:
+                    return None
+                self._by_file[file] = self.kept[file]
+            descriptors = self._by_file[files]
+        return descriptors
+
     def release(self, file: int, descriptor: int) -> None:
         if self.kept.get(file) != descriptor:
             os.close(descriptor)
@@ -68,6 +86,7 @@ class Descriptors:
             )
 
     def close(self) -> None:
+        self._by_file = None
         while self.kept:
             os.close(self.kept.popitem()[1])
             self._allowance.append(None)

@@ -3,26 +3,28 @@
 import itertools
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError, StorageError, storage_error
+from shardkit.storage import gather
 from shardkit.storage.buffers import Scratch, allocate
 from shardkit.storage.descriptors import Descriptors
 from shardkit.storage.spans import join_ranges
-from shardkit.storage.store import Int64s, RangeReader, Ranges, ReadHints
+from shardkit.storage.store import Arrived, Int64s, RangeReader, Ranges, ReadHints
 
 ALIGNMENT = 4096  # Direct IO needs offset, length and address aligned to the sector, which is at most this.
 _MAX_READ = 2 << 20
+_HOT = 384 << 10  # This much and its source fit in a core's own cache, where checking it is several times as fast.
 _MAX_ADVICE = 1 << 20  # Linux cuts one read-ahead request to the device's largest transfer.
 _SMALL = 32 << 10  # Below this, the system call costs more than the copy.
 _MAX_GAP = 4096  # The headers and small members between two samples.
 
-Piece = tuple[int, int, int, int]
-"""File, offset, length, and start in the output."""
+Show = Callable[[memoryview], None]
 
 
 def supports_direct_io(path: str) -> bool:
@@ -48,33 +50,25 @@ class LocalReader(RangeReader):
             self._files.extra_flags = os.O_DIRECT
         self._max_gap = _MAX_GAP if hints.read_gaps else 0
         self._can_poll = hasattr(os, "RWF_NOWAIT") and not self.direct
+        self._can_gather = self._can_poll and gather.is_available()
         self._span_scratch = Scratch()
         self._direct_scratch = Scratch(for_direct_io=True)
-        self._small_reads = threading.Lock()
         self._state = threading.Lock()
         self._active = 0
         self._closed = False
         self._turns = itertools.cycle(range(len(names)))
 
     def read(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> None:
+        self.read_watched(ranges, out, starts, _ignore)
+
+    def read_watched(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s, arrived: Arrived) -> bool:
         with self._in_use():
             self._check_one_file()
-            pieces: list[Piece] = list(zip(*(column.tolist() for column in (*ranges, starts)), strict=True))
-            small = len(pieces) > 1 and int(ranges.lengths.sum()) < _SMALL * len(pieces)
-            if self._can_poll:
-                # Threads that trade the GIL for every small copy are slower than one thread alone.
-                with self._small_reads if small else nullcontext():
-                    done = self._read_cached(pieces, out.data)
-                if done == len(pieces):
-                    return
-                pieces, ranges = pieces[done:], Ranges(*(column[done:] for column in ranges))
-            if len(pieces) > 1:
-                self._advise(ranges)
-            if small:
-                self._read_joined(ranges, pieces, out)
-            else:
-                for file, offset, length, start in pieces:
-                    self._read_one(file, offset, out[start : start + length])
+            if len(starts) > 1 and ranges.lengths.sum() < _SMALL * len(starts):
+                self._read_small(ranges, out, starts)
+                return False
+            self._read_large(ranges, out, starts, arrived)
+            return True
 
     def will_need(self, ranges: Ranges) -> None:
         with self._in_use():
@@ -105,54 +99,83 @@ class LocalReader(RangeReader):
         if (descriptor := self._files.kept.get(file)) is not None:
             self._files.check(file, descriptor)
 
-    def _read_cached(self, pieces: list[Piece], out: memoryview) -> int:
-        """Copy pieces out of the page cache until one is not there, and return how many were."""
-        files, kept, preadv, flag = self._files, self._files.kept, os.preadv, os.RWF_NOWAIT
-        for done, (file, offset, length, start) in enumerate(pieces):
-            descriptor = kept.get(file) or files.acquire(file)
+    def _read_large(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s, arrived: Arrived) -> None:
+        """Try the page cache first. At the first miss, ask the disk for all the rest."""
+        polling = self._can_poll
+        if not polling and len(starts) > 1:
+            self._advise(ranges)
+        for number, (file, offset, length, start) in enumerate(_rows(*ranges, starts)):
+            target, show = out[start : start + length], partial(arrived, number)
+            done = self._copy_cached(file, offset, target, show) if polling else 0
+            if done < length:
+                if polling:
+                    polling, self.waits = False, True
+                    self._advise(Ranges(*(column[number:] for column in ranges)))
+                self._read_one(file, offset + done, target[done:], show)
+        self.waits = not polling
+
+    def _copy_cached(self, file: int, offset: int, out: NDArray[np.uint8], show: Show) -> int:
+        """Copy from the page cache for as long as it has the bytes, and return how many it had."""
+        descriptor, data, done = self._files.acquire(file), out.data, 0
+        try:
+            while done < len(data):
+                count = os.preadv(descriptor, (data[done : done + _HOT],), offset + done, os.RWF_NOWAIT)
+                if not count:
+                    break
+                show(data[done : done + count])
+                done += count
+        except BlockingIOError:
+            pass
+        except (OSError, NotImplementedError):  # No such flag here. A real fault shows again in the plain read.
+            self._can_poll = False
+        finally:
+            self._files.release(file, descriptor)
+        return done
+
+    def _read_small(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> None:
+        if self._can_gather and (descriptors := self._files.kept_for(ranges.files)) is not None:
             try:
-                if preadv(descriptor, (out[start : start + length],), offset, flag) != length:
-                    return done
-            except BlockingIOError:
-                return done
-            except (OSError, NotImplementedError):  # No such flag here. A real fault shows again in the plain read.
-                self._can_poll = False
-                return done
-            finally:
-                if kept.get(file) != descriptor:
-                    os.close(descriptor)
-        return len(pieces)
+                counts = gather.read_cached(descriptors, ranges.offsets, ranges.lengths, out, starts)
+            except OSError:
+                self._can_gather = False
+            else:
+                lacking = counts != ranges.lengths
+                if not lacking.any():
+                    self.waits = False
+                    return
+                ranges, starts = Ranges(*(column[lacking] for column in ranges)), starts[lacking]
+                self._advise(ranges)
+        self.waits = True
+        self._read_joined(ranges, out, starts)
 
     def _advise(self, ranges: Ranges) -> None:
         """Queue the ranges at the disk all at once, instead of waiting for each in turn."""
         if self.direct or not hasattr(os, "posix_fadvise"):
             return
         spans = join_ranges(ranges, self._max_gap, _MAX_ADVICE).ranges
-        for file, offset, length in zip(*(column.tolist() for column in spans), strict=True):
+        for file, offset, length in _rows(*spans):
             descriptor = self._files.acquire(file)
             with suppress(OSError):
                 for at in range(offset, offset + length, _MAX_ADVICE):
                     os.posix_fadvise(descriptor, at, min(_MAX_ADVICE, offset + length - at), os.POSIX_FADV_WILLNEED)
             self._files.release(file, descriptor)
 
-    def _read_joined(self, ranges: Ranges, pieces: list[Piece], out: NDArray[np.uint8]) -> None:
+    def _read_joined(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> None:
         spans = join_ranges(ranges, self._max_gap, _MAX_READ)
-        members, target = spans.order.tolist(), out.data
-        columns = (*spans.ranges, spans.bounds[:-1], spans.bounds[1:])
-        for file, offset, length, first, last in zip(*(column.tolist() for column in columns), strict=True):
+        members, target = list(_rows(*(column[spans.order] for column in (*ranges[1:], starts)))), out.data
+        for file, offset, length, first, stop in _rows(*spans.ranges, spans.bounds[:-1], spans.bounds[1:]):
             span = self._span_scratch.get(length)
-            self._read_one(file, offset, span)
+            self._read_one(file, offset, span, _ignore)
             source = span.data
-            for member in members[first:last]:
-                _, at, size, start = pieces[member]
+            for at, size, start in members[first:stop]:
                 target[start : start + size] = source[at - offset : at - offset + size]
 
-    def _read_one(self, file: int, offset: int, out: NDArray[np.uint8]) -> None:
-        descriptor = self._files.acquire(file)
+    def _read_one(self, file: int, offset: int, out: NDArray[np.uint8], show: Show) -> None:
+        descriptor, read = self._files.acquire(file), self._read_direct if self.direct else _read_buffered
         try:
             done = 0
             while done < len(out):
-                count = (self._read_direct if self.direct else _read_buffered)(descriptor, offset + done, out[done:])
+                count = read(descriptor, offset + done, out[done:], show)
                 if count <= 0:
                     self._files.check(file, descriptor)
                     raise StorageError(f"{self._files.path(file)}: a read at byte {offset + done:,} gave nothing.")
@@ -164,24 +187,38 @@ class LocalReader(RangeReader):
         finally:
             self._files.release(file, descriptor)
 
-    def _read_direct(self, descriptor: int, offset: int, out: NDArray[np.uint8]) -> int:
+    def _read_direct(self, descriptor: int, offset: int, out: NDArray[np.uint8], show: Show) -> int:
         """Samples are not aligned in their shards, so read the sectors around one and copy it out."""
         lead = offset % ALIGNMENT
         wanted = min(len(out), _MAX_READ - lead)
         sectors = self._direct_scratch.get(_MAX_READ)[: lead + wanted + -(lead + wanted) % ALIGNMENT]
         count = min(wanted, os.preadv(descriptor, (sectors.data,), offset - lead) - lead)
-        if count > 0:
-            out[:count] = sectors[lead : lead + count]
+        for first in range(0, count, _HOT):
+            stop = min(count, first + _HOT)
+            out[first:stop] = sectors[lead + first : lead + stop]
+            show(out.data[first:stop])
         return count
 
 
-def _read_buffered(descriptor: int, offset: int, out: NDArray[np.uint8]) -> int:
+def _read_buffered(descriptor: int, offset: int, out: NDArray[np.uint8], show: Show) -> int:
+    target = out.data[:_HOT]
     if hasattr(os, "preadv"):
-        return os.preadv(descriptor, (out.data,), offset)
-    if hasattr(os, "pread"):
-        data = os.pread(descriptor, min(len(out), _MAX_READ), offset)
-    else:  # Windows, where no descriptor is shared.
-        os.lseek(descriptor, offset, os.SEEK_SET)
-        data = os.read(descriptor, min(len(out), _MAX_READ))
-    out.data[: len(data)] = data
-    return len(data)
+        count = os.preadv(descriptor, (target,), offset)
+    else:
+        if hasattr(os, "pread"):
+            data = os.pread(descriptor, len(target), offset)
+        else:  # Windows, where no descriptor is shared.
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            data = os.read(descriptor, len(target))
+        count = len(data)
+        target[:count] = data
+    show(target[:count])
+    return count
+
+
+def _rows(*columns: Int64s) -> Iterator[tuple[int, ...]]:
+    return zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _ignore(*_: object) -> None:
+    pass

@@ -1,12 +1,14 @@
 """What this process may use of the machine."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
@@ -36,9 +38,22 @@ def in_dask_task() -> bool:
 
 
 def available_memory() -> int:
-    """Bytes that the page cache could fill, within a container's limit."""
+    """Bytes that the page cache could fill, within a container's or a batch job's limit."""
     available = psutil.virtual_memory().available
-    for path in _MEMORY_LIMIT_FILES:
+    for path in _memory_limit_files():
         with suppress(OSError, ValueError):
-            available = min(available, int(Path(path).read_text()))
+            available = min(available, int(path.read_text()))
     return available
+
+
+def _memory_limit_files() -> Iterator[Path]:
+    """Those of this process's control group and all above it: SLURM and systemd set theirs on a nested one."""
+    try:
+        lines = _OWN_CGROUPS.read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if not controllers or "memory" in controllers.split(","):
+            root, name = (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
+            relative = Path(group.lstrip("/"))
+            yield from (root / folder / name for folder in (relative, *relative.parents))

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from shardkit.storage.urls import is_url, local_path
 
 Int64s = NDArray[np.int64]
+Arrived = Callable[[int, memoryview], None]
+"""Takes a range's number and its next bytes."""
 
 TEMPORARY_NAME = re.compile(r"\.(?P<final>.+)\.[0-9a-f]{16}\.partial")
 """What `publish` leaves behind if its process is killed."""
@@ -62,9 +64,17 @@ class ReadHints:
 class RangeReader(ABC):
     """Reads ranges of a fixed list of files, from any number of threads."""
 
+    waits = True
+    """Whether the latest read had to wait for a disk or a network."""
+
     @abstractmethod
     def read(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> None:
         """Fill `out[start : start + length]` from each range."""
+
+    def read_watched(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s, arrived: Arrived) -> bool:
+        """`read`, and return whether `arrived` was shown all of it on the way, while in the processor's cache."""
+        self.read(ranges, out, starts)
+        return False
 
     @abstractmethod
     def will_need(self, ranges: Ranges) -> None:

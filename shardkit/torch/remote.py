@@ -1,5 +1,6 @@
 """Batches built in worker processes. One reading thread serves each, so order, budget and timeout work as ever."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from queue import SimpleQueue
 from time import perf_counter
@@ -26,8 +27,8 @@ class RemoteJobs:
     def fetcher(self) -> Fetcher:
         return Fetcher(ReadHints())  # For its clocks: the workers do the reading.
 
-    def job(self, step: Step, fetcher: Fetcher, delivery: Delivery) -> "_RemoteJob":
-        return _RemoteJob(self, step, fetcher, delivery)
+    def jobs(self, steps: Iterable[Step], fetcher: Fetcher, delivery: Delivery) -> Iterator["_RemoteJob"]:
+        return (_RemoteJob(self, step, fetcher, delivery) for step in steps)
 
 
 class _RemoteJob:

@@ -113,7 +113,7 @@ class _WorkerPass:
         try:
             if self.reading.transformer:
                 _seed_global_generators(derive_key(self.reading.transformer.seed, step.epoch, 3, step.slots.start))
-            job = self.reading.job(step, self.fetcher, self._delivery)
+            (job,) = self.reading.jobs([step], self.fetcher, self._delivery)
             tasks, job.tasks = job.tasks, []  # They refer to the job, and the cycle would hold the batch's memory.
             for task in tasks:
                 task.run()

@@ -33,11 +33,11 @@ def rows_of(loader):
 
 def count_reads(monkeypatch):
     """A list that gets the bytes of each request to the real reader of shards."""
-    sizes, read = [], LocalReader.read
+    sizes, read = [], LocalReader.read_watched
 
-    def counting(self, ranges, out, starts):
+    def counting(self, ranges, *rest):
         sizes.append(int(ranges.lengths.sum()))
-        read(self, ranges, out, starts)
+        return read(self, ranges, *rest)
 
-    monkeypatch.setattr(LocalReader, "read", counting)
+    monkeypatch.setattr(LocalReader, "read_watched", counting)
     return sizes

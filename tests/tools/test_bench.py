@@ -37,7 +37,7 @@ def test_a_dataset_gets_rates_a_ratio_and_bars(photos, tmp_path):
     assert list(report["stages"])[2:] == ["reading", "checking", "decoding", "hand-off"]
     assert report["ratio"] == pytest.approx(report["cold"]["bytes_per_second"] / report["disk_limit"])
     stored = report["cached"]["bytes_per_second"] / report["cached"]["samples_per_second"]
-    assert 600 < stored < 32 * 32 * 3
+    assert stored == pytest.approx(shardkit.open(tmp_path / "train").manifest.size / 18, abs=1)
     text = run("bench", tmp_path, "--seconds", 0.3).out
     for expected in ("storage, sequential", "storage, random", "####", "MB/s", "samples/s", "Limit: ", "cykooz"):
         assert expected in text
@@ -109,7 +109,7 @@ def measured(sample_bytes, sequential, random, cached, **stage_seconds):
     """Measurements from rates in samples a second."""
     rates = [Rate(rate, rate * sample_bytes) for rate in (sequential, random, min(random, cached), cached)]
     encodings = ["png"] * ("decode" in stage_seconds)
-    return Measurements("set", 1000, sample_bytes, 64, 2, False, True, encodings, *rates, stage_seconds)
+    return Measurements("set", 1000, sample_bytes, 64, 2, False, True, "tar", encodings, *rates, stage_seconds)
 
 
 @pytest.mark.parametrize(

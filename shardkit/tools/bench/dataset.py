@@ -48,6 +48,7 @@ class Measurements:
     cores: int
     is_remote: bool
     fits_in_memory: bool
+    container: str
     encodings: list[str]
     sequential: Rate
     random: Rate
@@ -114,7 +115,16 @@ def measure_dataset(
     encodings = sorted({field.encoding for field in dataset.fields.values()} - {"raw"})
     facts = dataset.path, len(dataset), dataset._sample_bytes, batch_size, cores, is_remote, not (direct or is_remote)
     return Measurements(
-        *facts, encodings, sequential, random, cold_rate, cached_rate, stage_seconds, trials, cache.doubt
+        *facts,
+        dataset.manifest.container,
+        encodings,
+        sequential,
+        random,
+        cold_rate,
+        cached_rate,
+        stage_seconds,
+        trials,
+        cache.doubt,
     )
 
 

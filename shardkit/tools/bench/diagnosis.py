@@ -100,6 +100,8 @@ def _remedies(measured: Measurements, limit: str) -> list[str]:
         remedies.append("Keep a local copy for later epochs with Loader(..., io=IOOptions(cache_dir=FOLDER)).")
     if limit == "small samples":
         remedies.append("Use large batches, and at conversion leave out the arrays that you do not need with --fields.")
+    if limit == "small samples" and measured.container == "tar":
+        remedies.append("Convert with --format tfrecord: tar adds 2 to 3 kB of headers to each sample.")
     if limit == "decoding":
         faster = "--encode raw" if measured.encodings == ["jpeg"] else "--encode raw or --encode jpeg"
         remedies.append(f"Convert with {faster}, or a smaller --resize; or give the Loader more cores.")

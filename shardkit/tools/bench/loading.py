@@ -63,13 +63,14 @@ class Runner:
         def measure(left: float) -> Rate:
             if cold:
                 cold.empty()
-            samples, size, began = 0, 0, perf_counter()
+            samples, began = 0, perf_counter()
             with closing(self._batches(setup)) as batches:
-                for count, bytes_read in batches:
-                    samples, size, elapsed = samples + count, size + bytes_read, perf_counter() - began
+                for count in batches:
+                    samples, elapsed = samples + count, perf_counter() - began
                     if elapsed > left:
                         break
-            return Rate.of(samples, size, elapsed)
+            # Whole records, headers included, so that the rate compares with the storage's.
+            return Rate.of(samples, samples * setup.dataset._sample_bytes, elapsed)
 
         return typical(measure, seconds)
 
@@ -83,13 +84,12 @@ class Runner:
         samples, deadline = 0, perf_counter() + seconds
         with closing(reading.fetcher()) as fetcher:
             fetcher.clock.enter("index")
-            for step in steps:
-                job = reading.job(step, fetcher, self._deliveries[setup.converts])
+            for job in reading.jobs(steps, fetcher, self._deliveries[setup.converts]):
                 while job.tasks:
                     job.tasks.pop().run()
                 job.finish()
                 fetcher.clock.enter("index")
-                samples += len(step.slots)
+                samples += len(job.step.slots)
                 if perf_counter() > deadline:
                     break
             return {stage: spent / samples for stage, spent in fetcher.clock.seconds.items() if stage != IDLE}
@@ -100,10 +100,10 @@ class Runner:
         reading = Reading(setup.dataset, setup.dataset.fields, None, setup.io, order.reads_runs)
         return reading, order.steps(Cursor(self._epoch), whole, 0), len(whole)
 
-    def _batches(self, setup: Setup) -> Generator[tuple[int, int], None, None]:
+    def _batches(self, setup: Setup) -> Generator[int, None, None]:
         reading, steps, count = self._pass(setup)
         with closing(ThreadFeed(reading, steps, self._deliveries[setup.converts], self._prepare_thread)) as feed:
             feed.start()
             for _ in range(count):
-                step, bytes_read, _batch = feed.take()
-                yield len(step.slots), bytes_read
+                step, _, _batch = feed.take()
+                yield len(step.slots)
