@@ -25,7 +25,7 @@ def over_arrays(arrays: Arrays, setting: Setting, batch_size: int) -> list[Conte
     data = Data(arrays.folder(setting, "ffcv"), partial(_write_arrays, arrays, arrays), environment=PEERS)
 
     def variant(name: str, threads: int, os_cache: bool, **traits: Any) -> Contender:
-        reader = partial(_read, data.path, batch_size, threads, os_cache)
+        reader = partial(_read, data.path, batch_size, threads, os_cache, arrays.dtype)
         shuffle = "full" if os_cache else "pages, mixed in windows"
         return reading(name, reader, arrays, data, environment=PEERS, shuffle=shuffle, **traits)
 
@@ -39,7 +39,7 @@ def over_arrays(arrays: Arrays, setting: Setting, batch_size: int) -> list[Conte
 def imagenet_recipe(expected: Expected, photos: Data, short_side: int, batch_size: int) -> Contender:
     folder = photos.path.with_name(f"ffcv-{short_side}px-{photos.path.name}")
     data = Data(folder, partial(_write_jpegs, photos.path, short_side), [photos], PEERS)
-    reader = partial(_read, folder, batch_size, CORES, True, augment=True)
+    reader = partial(_read, folder, batch_size, CORES, True, "uint8", augment=True)
     return reading("FFCV", reader, expected, data, environment=PEERS, shuffle="full")
 
 
@@ -73,7 +73,8 @@ class _Photos:
 def _write_arrays(like: Arrays, dataset: Any, folder: Path) -> None:
     from ffcv.fields import NDArrayField
 
-    _write(NDArrayField(np.dtype(like.dtype), like.shape), dataset, folder)
+    # Numba has no float16, so the same bytes are declared as int16 and viewed back.
+    _write(NDArrayField(np.dtype("int16" if like.dtype == "float16" else like.dtype), like.shape), dataset, folder)
 
 
 def _write_jpegs(source: Path, short_side: int, folder: Path) -> None:
@@ -92,7 +93,7 @@ def _write(field: Any, dataset: Any, folder: Path) -> None:
 
 
 def _read(
-    folder: Path, batch_size: int, threads: int, os_cache: bool, augment: bool = False
+    folder: Path, batch_size: int, threads: int, os_cache: bool, dtype: str, augment: bool = False
 ) -> Iterator[Iterable[Batch]]:
     os.environ["NUMBA_NUM_THREADS"] = str(threads)
     from ffcv.fields.decoders import IntDecoder, NDArrayDecoder, RandomResizedCropRGBImageDecoder
@@ -112,7 +113,7 @@ def _read(
 
     def epoch() -> Iterator[Batch]:
         with closing(iter(loader)) as batches:
-            yield from batches
+            yield from ((samples.numpy().view(dtype), labels) for samples, labels in batches)
 
     while True:
         yield epoch()

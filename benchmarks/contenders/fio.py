@@ -41,7 +41,7 @@ def _read(folder: Path, *options: str) -> Figures:
     fixed = "--readonly", "--output-format=json", "--name=shards", "--direct=1", "--ioengine=libaio"
     output = run("fio", *fixed, *files, *options)
     (job,) = json.loads(output[output.index("{") :])["jobs"]
-    seconds = job["read"]["runtime"] / 1000
+    seconds = max(job["read"]["runtime"], 1) / 1000  # It reads nothing of files smaller than a block.
     return {
         "seconds": seconds,
         "cpu_seconds": (job["usr_cpu"] + job["sys_cpu"]) / 100 * seconds,

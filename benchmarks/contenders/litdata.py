@@ -61,6 +61,5 @@ def _optimize(sample: Callable[[Any], Any], inputs: Sequence[Any], folder: Path)
 def _read(folder: Path, batch_size: int) -> Iterator[Iterable[Batch]]:
     litdata = _litdata()
     dataset = litdata.StreamingDataset(str(folder), shuffle=True)
-    return repeat(
-        litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=CORES, persistent_workers=True)
-    )
+    # With persistent_workers, an epoch that follows an abandoned one repeats samples.
+    return repeat(litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=CORES))

@@ -2,7 +2,9 @@
 
 import ctypes
 import mmap
+import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -60,5 +62,12 @@ def serve(connection: Connection) -> None:
             return
 
 
+def _end_with_thread(failure: threading.ExceptHookArgs) -> None:
+    """Some loaders would wait for ever on a thread that has failed."""
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.excepthook = _end_with_thread
     serve(Connection(int(sys.argv[1])))

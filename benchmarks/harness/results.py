@@ -63,9 +63,12 @@ def save(result: Result) -> None:
 
 
 def saved_results() -> list[Result]:
-    """Reading first."""
-    paths = sorted(_FOLDER.glob("*.json"), key=lambda path: (not path.name.startswith("read"), path.stem))
-    return [json.loads(path.read_text()) for path in paths]
+    """Reading first, then by name with numbers in their natural order."""
+
+    def place(path: Path) -> tuple[bool, str]:
+        return not path.name.startswith("read"), re.sub(r"\d+", lambda digits: digits[0].zfill(9), path.stem)
+
+    return [json.loads(path.read_text()) for path in sorted(_FOLDER.glob("*.json"), key=place)]
 
 
 def _row(entrant: Entrant, condition: str, metrics: Sequence[str]) -> dict[str, Any]:
