@@ -39,13 +39,14 @@ class _Queue:
             raise OSError("io_setup failed")
         self._handle = handle.value
         requests = np.zeros(_DEPTH, _REQUEST)
-        requests["number"], requests["flags"] = np.arange(_DEPTH), os.RWF_NOWAIT
+        requests["number"], self._flags = np.arange(_DEPTH), requests["flags"]
         self._columns = [requests[name] for name in ("descriptor", "address", "length", "offset")]
         self._pointers = requests.ctypes.data + _REQUEST.itemsize * np.arange(_DEPTH)
         self._events = np.zeros((_DEPTH, 4), np.int64)  # struct io_event: our number first, the result third.
         self._addresses = self._pointers.ctypes.data, self._events.ctypes.data
 
-    def read(self, columns: list[Int64s], results: Int64s) -> None:
+    def read(self, columns: list[Int64s], results: Int64s, flags: int) -> None:
+        self._flags[:] = flags
         count, (pointers, events) = len(results), self._addresses
         for column, values in zip(self._columns, columns, strict=True):
             column[:count] = values
@@ -69,10 +70,12 @@ def is_available() -> bool:
     return is_64_bit_linux and platform.machine() in _CALLS and hasattr(os, "RWF_NOWAIT")
 
 
-def read_cached(
-    descriptors: Int64s, offsets: Int64s, lengths: Int64s, out: NDArray[np.uint8], starts: Int64s
+def read_many(
+    descriptors: Int64s, offsets: Int64s, lengths: Int64s, out: NDArray[np.uint8], starts: Int64s, wait: bool = False
 ) -> Int64s:
-    """Copy ranges into `out` without waiting for the disk, and return how many bytes of each there were.
+    """Copy ranges into `out`, and return how many bytes of each there were.
+
+    Without `wait`, what the cache lacks is only requested from the disk, all at once, for a second call to collect.
 
     Raises OSError where the system refuses, as sandboxes and some file systems do.
     """
@@ -86,6 +89,7 @@ def read_cached(
     columns = descriptors, starts + out.__array_interface__["data"][0], lengths, offsets
     results = np.zeros(len(starts), np.int64)
     for first in range(0, len(starts), _DEPTH):
-        queue.read([column[first : first + _DEPTH] for column in columns], results[first : first + _DEPTH])
+        group = slice(first, first + _DEPTH)
+        queue.read([column[group] for column in columns], results[group], 0 if wait else os.RWF_NOWAIT)
     _idle.append(queue)
     return results

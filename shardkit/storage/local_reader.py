@@ -133,20 +133,22 @@ class LocalReader(RangeReader):
         return done
 
     def _read_small(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> None:
-        if self._can_gather and (descriptors := self._files.kept_for(ranges.files)) is not None:
+        for wait in (False, True):
+            if not self._can_gather or (descriptors := self._files.kept_for(ranges.files)) is None:
+                break
             try:
-                counts = gather.read_cached(descriptors, ranges.offsets, ranges.lengths, out, starts)
+                lacking = (
+                    gather.read_many(descriptors, ranges.offsets, ranges.lengths, out, starts, wait) != ranges.lengths
+                )
             except OSError:
                 self._can_gather = False
-            else:
-                lacking = counts != ranges.lengths
-                if not lacking.any():
-                    self.waits = False
-                    return
-                ranges, starts = Ranges(*(column[lacking] for column in ranges)), starts[lacking]
-                self._advise(ranges)
+                break
+            self.waits = wait or bool(lacking.any())
+            if not lacking.any():
+                return
+            ranges, starts = Ranges(*(column[lacking] for column in ranges)), starts[lacking]
         self.waits = True
-        self._read_joined(ranges, out, starts)
+        self._read_joined(ranges, out, starts)  # Also what explains a failure.
 
     def _advise(self, ranges: Ranges) -> None:
         """Queue the ranges at the disk all at once, instead of waiting for each in turn."""

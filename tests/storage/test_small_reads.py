@@ -32,8 +32,8 @@ def test_gathering_fills_only_the_places_given(tmp_path):
     with (tmp_path / "file").open("rb") as file:
         arguments = np.full(600, file.fileno()), offsets, np.full(600, 7)
         with pytest.raises(ValueError, match="does not fit"):
-            gather.read_cached(*arguments, out[:5996], starts)
-        counts = gather.read_cached(*arguments, out, starts)
+            gather.read_many(*arguments, out[:5996], starts)
+        counts = gather.read_many(*arguments, out, starts)
     if counts.max() < 0:
         pytest.skip("the temporary folder's file system cannot read without waiting")
     assert counts.tolist() == [7] * 599 + [4]
@@ -50,7 +50,7 @@ def test_batches_are_right_and_damage_is_named_on_every_path(tmp_path, monkeypat
     count = 300 if width == 8 else 5
     dataset = shardkit.open(write_numbered(tmp_path, [count, count], width))
     if state == "refused":
-        monkeypatch.setattr(gather, "read_cached", refuse)
+        monkeypatch.setattr(gather, "read_many", refuse)
     if state == "half cached":
         evict([dataset.shard_path(1)])
     for batch in Loader(dataset, 100, shuffle=True):

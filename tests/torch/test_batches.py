@@ -172,7 +172,7 @@ def test_mixed_image_sizes_give_advice_that_works(tmp_path, pixels, transform):
 @pytest.mark.parametrize("shuffle", [False, "stored"])
 @pytest.mark.parametrize(("fields", "size"), [(["mask", "label"], 22 * 48 * 40), (["label"], 0)])
 def test_fields_reads_no_other_fields_bytes(varied, monkeypatch, fields, size, shuffle):
-    counts, read, gathered = [], os.preadv, gather.read_cached
+    counts, read, gathered = [], os.preadv, gather.read_many
 
     def counting(*arguments):
         counts.append(count := read(*arguments))
@@ -184,7 +184,7 @@ def test_fields_reads_no_other_fields_bytes(varied, monkeypatch, fields, size, s
         return found
 
     monkeypatch.setattr(os, "preadv", counting)
-    monkeypatch.setattr(gather, "read_cached", gathering)
+    monkeypatch.setattr(gather, "read_many", gathering)
     loader = Loader(varied, 8, fields=fields, shuffle=shuffle)
     assert [list(batch) for batch in loader] == [[*fields, "__index__"]] * 3
     assert sum(counts) == loader.stats.bytes_read == size
