@@ -12,6 +12,9 @@ import psutil
 import pytest
 from PIL import Image
 
+from tests.scale.bucket import BUCKET, Bucket
+from tests.scale.seaweed import KEY, SECRET, find_weed, seaweed
+
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 
@@ -42,6 +45,32 @@ def python(tmp_path):
         return out
 
     return run
+
+
+@pytest.fixture
+def bucket(tmp_path_factory, monkeypatch):
+    """A folder on SeaweedFS, which is the only server that the environment then leads to."""
+    if find_weed() is None:
+        pytest.skip("SeaweedFS (weed) is neither on PATH nor in build/seaweedfs, where .ci/run installs it")
+    with seaweed(tmp_path_factory.mktemp("seaweed")) as port:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            monkeypatch.delenv(name)
+        settings = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+        for name, value in settings.items():
+            monkeypatch.setenv(name, value)
+        bucket = Bucket(port, "blobs")
+        bucket.system.call_s3("create_bucket", Bucket=BUCKET)
+        yield bucket
 
 
 def torchrun(ranks):
@@ -109,6 +138,18 @@ def test_long_videos(python):
 
 def test_volume_patches(python):
     assert printed("test Dice", python(EXAMPLES / "volume_patches.py")) > 0.9
+
+
+def test_dask_s3_resume(python, bucket):
+    example = EXAMPLES / "dask_s3_resume.py"
+    python(example, "convert", bucket.url)
+    assert sum(name.endswith(".tar") for name in bucket.files("train")) == 4
+
+    stopped = python(example, "train", bucket.url, "--stop-after", 25, ranks=2)
+    assert printed("samples trained on", stopped) == 500 + 9 * 2 * 16  # An epoch is 16 steps.
+    resumed = python(example, "train", bucket.url, ranks=1)
+    assert printed("fewest visits", resumed) == printed("most visits", resumed) == 3
+    assert printed("test accuracy", resumed) > 0.9
 
 
 def test_imagenet_ddp(python, tmp_path):
