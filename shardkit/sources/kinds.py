@@ -22,8 +22,7 @@ _KINDS = {
 
 
 def kind_of(name: str) -> str | None:
+    name = redact(name) if "?" in name else name  # A web address may end in a query.
     dot = name.rfind(".")
     # The usual case is settled without `suffix`, which would cost seconds for a million files.
-    return (dot > 0 and name[dot - 1] != "/" and _KINDS.get(name[dot:].lower())) or _KINDS.get(
-        suffix(redact(name))
-    )  # A web address may end in a query.
+    return (dot > 0 and name[dot - 1] != "/" and _KINDS.get(name[dot:].lower())) or _KINDS.get(suffix(name))

@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.errors import DamagedError, DataError, UsageError
+from shardkit.errors import DamagedError, DataError, UsageError, redact
 from shardkit.formats.index import Index
 from shardkit.formats.index_writing import join_indexes
 from shardkit.formats.manifest import (
@@ -27,7 +27,7 @@ from shardkit.formats.schema import Role
 from shardkit.sources.shard_paths import Location, find_shards, is_dataset, is_pattern, shards_of
 from shardkit.sources.shard_scan import Progress, Scan, rescan_shards, scan_shards
 from shardkit.storage.store import ByteView, Store, open_store
-from shardkit.storage.urls import is_url, redact, split_url
+from shardkit.storage.urls import is_url, split_url
 from shardkit.storage.urls import scheme_of as scheme_of_url
 from shardkit.tools.verify import datasets_at
 from shardkit.write.progress import show_progress

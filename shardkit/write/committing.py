@@ -15,15 +15,16 @@ from shardkit.read.stored import StoredDataset
 from shardkit.storage.store import Store
 from shardkit.write.plan import DatasetPlan, Plan
 from shardkit.write.recipe import Recipe
-from shardkit.write.shard_task import finished_shard, open_piece
+from shardkit.write.shard_task import finished_shards, open_piece
 
 
 def write_index(store: Store, plan: Plan, dataset: DatasetPlan, earlier: Manifest | None) -> Manifest:
     """Publish the index of the planned shards, after those of `earlier`. Returns the manifest that commits it."""
     shards, skipped = list(earlier.shards if earlier else ()), []
     pieces = [partial(Index.open, store, earlier.index.name)] if earlier else []
-    for name in plan.shard_names(dataset):
-        if (finished := finished_shard(store, name)) is None:
+    names = plan.shard_names(dataset)
+    for name, finished in zip(names, finished_shards(store, names), strict=True):
+        if finished is None:
             raise StorageError(f"{store.locate(name)}: the shard was written but is gone. Run the same command again.")
         shards.append(finished[0])
         skipped += finished[1]

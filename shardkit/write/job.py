@@ -13,7 +13,7 @@ from shardkit.write.local_output import free_space
 from shardkit.write.plan import DatasetPlan, Plan, save_plan
 from shardkit.write.recipe import Recipe
 from shardkit.write.request import Request
-from shardkit.write.shard_task import ShardTask, finished_shard
+from shardkit.write.shard_task import ShardTask, finished_shards
 
 
 class Job:
@@ -72,7 +72,7 @@ class Job:
         if self._output.plan is None:
             return list(range(len(names)))
         may_skip = self._request.options.job.on_error == "skip"
-        found = (finished_shard(store, name) for name in names)
+        found = finished_shards(store, names)
         return [number for number, shard in enumerate(found) if shard is None or (shard[1] and not may_skip)]
 
     def _tasks(self) -> Iterator[ShardTask]:
@@ -109,10 +109,9 @@ class Job:
         """With no shard to keep, forget the plan too, so that the mended command needs no --overwrite."""
         output = self._output
         output.delete_partial_files()
-        nothing_to_keep = len(self._open) == len(self._plan.datasets) and all(
-            finished_shard(output.folder(dataset.split), name) is None
+        nothing_to_keep = len(self._open) == len(self._plan.datasets) and not any(
+            any(finished_shards(output.folder(dataset.split), self._plan.shard_names(dataset)))
             for dataset in self._open
-            for name in self._plan.shard_names(dataset)
         )
         if nothing_to_keep:
             output.close_plan()

@@ -49,18 +49,21 @@ def remove_if_empty(store: Store) -> None:
     if isinstance(store, LocalStore):
         with suppress(OSError):
             os.rmdir(store.path)
-    elif isinstance(store, RemoteStore) and not is_object_store(store.url) and not store.entries():
+    elif isinstance(store, RemoteStore) and not is_object_store(store.url):
         with suppress(Exception):  # Each backend has errors of its own.
-            store.endpoint.system.rmdir(store.endpoint.path_of(store.url))
+            if not store.entries():
+                store.endpoint.system.rmdir(store.endpoint.path_of(store.url))
 
 
 @contextmanager
 def locked(out: Store, holds_dataset: bool, notices: Notices) -> Iterator[Callable[[], None]]:
     """Keep other conversions out. Gives a function that raises if the lock has been lost, as only a lease can be."""
     if isinstance(out, RemoteStore):
-        with leased(out, holds_dataset, notices) as confirm:
-            yield confirm
-        remove_if_empty(out.child(WORK_FOLDER))
+        try:
+            with leased(out, holds_dataset, notices) as confirm:
+                yield confirm
+        finally:
+            remove_if_empty(out.child(WORK_FOLDER))
     else:
         with _locked_folder(out, holds_dataset, notices):
             yield lambda: None

@@ -1,8 +1,11 @@
 """One shard's writer."""
 
 import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -17,11 +20,13 @@ from shardkit.formats.manifest import WORK_FOLDER, ShardInfo
 from shardkit.formats.record import Record
 from shardkit.sources.protocol import Sample
 from shardkit.storage.store import Store
+from shardkit.storage.urls import is_url
 from shardkit.write.feed import Skip, Task
 from shardkit.write.gauge import Gauge
 from shardkit.write.recipe import Recipe
 
 _WRITE_BACK_EVERY = 8 << 20
+_CHECKED_AT_ONCE = 16
 
 
 @dataclass
@@ -91,6 +96,12 @@ def finished_shard(store: Store, shard: str) -> tuple[ShardInfo, list[dict[str, 
         return None
     info = ShardInfo(shard, piece.meta["size"], piece.meta["checksum"], piece.columns["row"].rows)
     return (info, piece.meta["skipped"]) if store.size(shard) == info.size else None
+
+
+def finished_shards(store: Store, shards: Sequence[str]) -> list[tuple[ShardInfo, list[dict[str, Any]]] | None]:
+    """Several at once, because on an object store each takes four round trips."""
+    with ThreadPoolExecutor(_CHECKED_AT_ONCE if is_url(store.locate()) else 1) as threads:
+        return list(threads.map(partial(finished_shard, store), shards))
 
 
 def _piece_name(shard: str) -> str:
