@@ -1,0 +1,65 @@
+import os
+import secrets
+
+import pytest
+
+from tests.scale.bucket import BUCKET, Bucket
+from tests.scale.proxy import Proxy
+from tests.scale.seaweed import KEY, SECRET, find_weed, seaweed
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """Clients in this process and its children reach SeaweedFS through the proxy, and never ask a metadata service."""
+    if find_weed() is None:
+        pytest.skip("SeaweedFS (weed) is neither on PATH nor in build/seaweedfs, where .ci/run installs it")
+    folder = tmp_path_factory.mktemp("seaweed")
+    with seaweed(folder) as port, Proxy(port) as proxy, pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(name)
+        settings = {
+            "AWS_ENDPOINT_URL": proxy.url,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_MAX_ATTEMPTS": "2",  # Five, the default, take up to 15 s for each of our own attempts.
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        Bucket(port, "").system.call_s3("create_bucket", Bucket=BUCKET)
+        yield proxy
+
+
+@pytest.fixture(scope="session")
+def cluster(request, tmp_path_factory):
+    """A client of two Dask worker processes, which can reach the S3 server if there is one."""
+    import dask
+    from distributed import Client, LocalCluster
+
+    if find_weed():
+        request.getfixturevalue("s3_server")
+    addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    settings = {"temporary-directory": str(tmp_path_factory.mktemp("dask")), "distributed.comm.timeouts.connect": "5s"}
+    with (
+        dask.config.set(settings),
+        LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="1GB", **addresses) as workers,
+        Client(workers, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def proxy(s3_server):
+    s3_server.reset()
+    yield s3_server
+    s3_server.reset()
+
+
+@pytest.fixture
+def bucket(proxy):
+    return Bucket(proxy.target, secrets.token_hex(4))
