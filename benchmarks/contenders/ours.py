@@ -66,10 +66,10 @@ def read(folder: Path, batch_size: int, page_cache: bool | str = "auto", **optio
 
     batches = Loader(folder, batch_size, io=IOOptions(page_cache=page_cache), **options)
     while True:
-        yield map(_as_pair, batches)
+        yield map(as_pair, batches)
 
 
-def _as_pair(batch: dict[str, Any]) -> Batch:
+def as_pair(batch: dict[str, Any]) -> Batch:
     return batch["image"].numpy().transpose(0, 2, 3, 1) if "image" in batch else batch["array"], batch["label"]
 
 

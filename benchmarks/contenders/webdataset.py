@@ -35,11 +35,14 @@ def write_shard(path: Path, samples: Iterable[tuple[np.ndarray, int]]) -> None:
 
 
 def _read(folder: Path, batch_size: int, buffer: int) -> Iterator[Iterable[Batch]]:
+    return read([str(path) for path in sorted(folder.glob("*.tar"))], batch_size, buffer)
+
+
+def read(shards: list[str], batch_size: int, buffer: int) -> Iterator[Iterable[Batch]]:
     import torch
     import webdataset
     from torch.utils.data import DataLoader
 
-    shards = [str(path) for path in sorted(folder.glob("*.tar"))]
     samples = webdataset.WebDataset(shards, shardshuffle=100, select_files=lambda name: not name.endswith(".json"))
     pairs = samples.shuffle(buffer).decode().to_tuple("npy;array.npy", "cls")
     # torch's collation builds each batch in shared memory, which saves a copy.

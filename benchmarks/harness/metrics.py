@@ -23,6 +23,7 @@ METRICS = {
     "cpu_per_gb": Metric("CPU s/GB", lambda got: got["cpu_seconds"] / got["bytes"] * 1e9),
     "cores": Metric("Cores busy", lambda got: got["cpu_seconds"] / got["seconds"]),
     "memory_mb": Metric("Peak MB a process", lambda got: got["peak_memory"] / 1e6),
+    "private_mb": Metric("Private MB", lambda got: got["private_bytes"] / 1e6),
     "read_per_byte": Metric("Bytes from disk per byte", lambda got: got["disk_bytes"] / got["bytes"]),
     "error": Metric("Mean error, of 255", itemgetter("error")),
     "waited": Metric("Waiting, %", lambda got: got["waited"] / got["seconds"] * 100),
