@@ -6,6 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
@@ -27,10 +28,13 @@ _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SCAN, _APP1, _APP2 = 0xDA, 0xE1, 0xE2
 _START, _END = b"\xff\xd8", b"\xff\xd9"
+_FILLER = bytes(range(1, 255, 3))
 _PICTURE_LIST = 0xB002
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST|inconsistent progression", re.I)
 # Reduced decoding keeps this many times the target. At 2, photographs were off by over half a grey level on average.
 _SPARE_RESOLUTION = 2.75
+# Small photographs are sharp to the pixel: reduced for a 32 or 64 px target, one in five was off by more than that.
+_LEAST_REDUCED_SIDE = 600
 
 
 class Jpeg(Picture):
@@ -59,6 +63,7 @@ class Jpeg(Picture):
 
     def reduced(self, color: str, target: Sequence[int]) -> tuple[NDArray[Any], Box | None]:
         spare = min(self.size[0] / target[0], self.size[1] / target[1]) / _SPARE_RESOLUTION
+        spare = min(spare, min(self.size) / _LEAST_REDUCED_SIDE)
         factor = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
         pixels = self._decode(color, factor)
         if pixels.shape[:2] == self.size:
@@ -89,9 +94,16 @@ class Jpeg(Picture):
         """Pillow takes rare chroma layouts and harmless slips, such as stray bytes before the end marker."""
         from shardkit.pixels.pillow import array_of, load_strictly, open_as
 
-        image = open_as("Jpeg", self._data)
-        load_strictly(image)
-        return array_of(image.convert("RGB") if colorspace == "RGB" else image)
+        def decode(data: bytes) -> NDArray[Any]:
+            image = open_as("Jpeg", data)
+            load_strictly(image)
+            return array_of(image.convert("RGB") if colorspace == "RGB" else image)
+
+        # Pillow fills in a scan that ends early without a word. Only such a scan makes use of bytes added after it.
+        pixels, end = decode(self._data), self._data.find(_END, self._segments[-1][2])
+        if not np.array_equal(pixels, decode(self._data[:end] + _FILLER + self._data[end:])):
+            raise cut_short("JPEG")
+        return pixels
 
     def _segment(self, marker: int, label: bytes) -> tuple[int, bytes]:
         """Where the content of a labelled segment starts, and that content. Empty if there is none."""

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, features
 
-from shardkit.errors import BadSampleError, import_extra
+from shardkit.errors import BadSampleError, MissingExtraError, import_extra
 from shardkit.pixels.picture import Picture, decoding, exif_orientation, ids_of, upright, upright_size
 
 _WIDE_MODES = {"I;16": "uint16", "I;16L": "uint16", "I;16B": "uint16", "I;16N": "uint16", "I": "int32", "F": "float32"}
@@ -26,6 +26,7 @@ _PLAIN_MODES = {
     "CMYK": "CMYK",
 }
 _PLUGIN_MODULES = {"Dib": "Bmp"}
+_OPTIONAL_CODECS = {"Avif": ("avif", "AVIF"), "WebP": ("webp", "WebP"), "Jpeg2K": ("jpg_2000", "JPEG 2000")}
 _lock = threading.Lock()
 _overrides: dict[str, tuple[int, Any]] = {}
 
@@ -56,11 +57,22 @@ def load_strictly(image: Image.Image) -> None:
 
 def open_as(plugin: str, data: bytes) -> Any:
     """Read a header with one of Pillow's plugins ("Png"). `Image.open` would add a pixel limit of its own."""
+    if plugin in _OPTIONAL_CODECS:
+        _require_codec(*_OPTIONAL_CODECS[plugin])
     module = import_module(f"PIL.{_PLUGIN_MODULES.get(plugin, plugin)}ImagePlugin")
     if plugin == "Avif":
         with _setting(module, "DEFAULT_MAX_THREADS", 1):
             return module.AvifImageFile(io.BytesIO(data))
     return getattr(module, f"{plugin}ImageFile")(io.BytesIO(data))
+
+
+def _require_codec(feature: str, kind: str) -> None:
+    """The file is not at fault, so this must not be a bad sample, which --on-error skip would drop."""
+    if feature not in {*features.modules, *features.codecs} or not features.check(feature):
+        raise MissingExtraError(
+            f"Reading {kind} images needs a Pillow built with that codec, and this one is not. "
+            "Install a standard build: pip install --upgrade --force-reinstall pillow."
+        )
 
 
 def array_of(image: Image.Image) -> NDArray[Any]:

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import tifffile
 from imagecodecs import jpeg2k_encode, png_decode, png_encode
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, features
 
-from shardkit.errors import BadSampleError
+from shardkit.errors import BadSampleError, MissingExtraError
 from shardkit.formats.codecs import DECODERS
 from shardkit.formats.schema import Field
 from shardkit.pixels.decode import decode_image, decode_mask, open_picture, read_header, suffix_of
@@ -20,19 +20,36 @@ from tests.pictures import mean_error, palette_image, photo, resized_and_cropped
 
 KINDS = {"JPEG": "jpg", "PNG": "png", "TIFF": "tiff", "WEBP": "webp", "GIF": "gif", "BMP": "bmp", "AVIF": "avif"}
 KINDS |= {"PPM": "ppm", "JPEG2000": "jp2", "TGA": None, "DIB": None}
+CODECS = {"AVIF": "avif", "WEBP": "webp", "JPEG2000": "jpg_2000"}
+LACKING = {kind for kind, feature in CODECS.items() if not features.check(feature)}
+
+
+def kinds(*names):
+    return [
+        pytest.param(name, marks=pytest.mark.skipif(name in LACKING, reason="not in this Pillow")) for name in names
+    ]
 
 
 def by_pillow(data, mode="RGB"):
     return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert(mode)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", kinds(*KINDS))
 def test_type_comes_from_the_content(kind):
     data = saved(photo(30, 41), kind)
     assert suffix_of(data) == KINDS[kind]
     assert read_header(data) == ((30, 41, 3), np.uint8)
     np.testing.assert_array_equal(decode_image(data), by_pillow(data))
-    np.testing.assert_array_equal(decode_image(data, "gray")[..., 0], by_pillow(data, "L"))
+    rounding = int(".post" in Image.__version__)  # Pillow-SIMD rounds grey levels its own way.
+    np.testing.assert_allclose(decode_image(data, "gray")[..., 0].astype(int), by_pillow(data, "L"), atol=rounding)
+
+
+@pytest.mark.parametrize("kind", kinds(*CODECS))
+def test_a_codec_that_pillow_lacks_is_no_bad_sample(kind, monkeypatch):
+    data = saved(photo(10, 10), kind)
+    monkeypatch.setattr(features, "check", lambda feature: feature != CODECS[kind])
+    with pytest.raises(MissingExtraError, match="needs a Pillow built with that codec"):
+        decode_image(data)
 
 
 @pytest.mark.parametrize("data", [b"", b"<html>404</html>", b"BMW,Audi\n" * 9])
@@ -43,7 +60,7 @@ def test_other_content_is_refused(data):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP", "AVIF"])
+@pytest.mark.parametrize("kind", kinds("JPEG", "PNG", "TIFF", "WEBP", "AVIF"))
 def test_orientation_is_applied(kind, orientation):
     data = saved(photo(20, 33), kind, orientation)
     assert read_header(data).shape == ((33, 20, 3) if orientation > 4 else (20, 33, 3))
@@ -97,6 +114,7 @@ def test_tiff_pages_written_one_by_one_are_a_volume():
     np.testing.assert_array_equal(decode_mask(file.getvalue()), values)
 
 
+@pytest.mark.skipif("JPEG2000" in LACKING, reason="not in this Pillow")
 def test_depths_that_pillow_would_change_are_refused():
     ramp = np.arange(0, 65536, 256, np.uint16).reshape(16, 16)
     for data in (bytes(jpeg2k_encode(ramp)), b"P5 16 16 65535 " + ramp.astype(">u2").tobytes()):
@@ -146,7 +164,7 @@ for path in list(pathlib.Path(sys.argv[1]).iterdir()):
 
 
 @pytest.mark.parametrize("lenient", [False, True])
-@pytest.mark.parametrize("kind", [*KINDS, "progressive", "pages", "imagej", "animation"])
+@pytest.mark.parametrize("kind", kinds(*KINDS, "progressive", "pages", "imagej", "animation"))
 def test_a_cut_file_never_passes(kind, lenient, monkeypatch):
     pixels = photo(48, 64)
     frames = [Image.fromarray(photo(48, 64, seed)) for seed in (1, 2)]
@@ -176,6 +194,17 @@ def test_jpeg_damage_is_refused_and_harmless_slips_are_not():
             decode_image(damaged)
 
 
+@pytest.mark.parametrize("options", [{}, {"restart_marker_blocks": 5}])
+def test_a_slip_that_only_pillow_takes_does_not_hide_lost_pixels(options):
+    data = saved(photo(96, 96), "JPEG", **options)
+    last_coefficient = data.index(b"\xff\xda") + 12  # Some phones write 0 here.
+    sloppy = data[:last_coefficient] + b"\0" + data[last_coefficient + 1 :]
+    np.testing.assert_array_equal(decode_image(sloppy), by_pillow(data))
+    for length in (len(data) // 2, len(data) * 3 // 4, len(data) - 30):
+        with pytest.raises(BadSampleError, match="cut short"):
+            decode_image(sloppy[:length] + b"\xff\xd9")
+
+
 def test_a_changed_png_byte_is_found():
     data = bytearray(saved(photo(20, 20), "PNG"))
     data[-40] ^= 1
@@ -202,7 +231,7 @@ def test_too_many_pixels_are_refused_from_the_header():
     with pytest.raises(BadSampleError, match="--max-pixels 3600000000"):
         decode_image(bytes(data))
     assert read_header(bytes(data)).shape == (60_000, 60_000, 3)
-    for kind in KINDS:
+    for kind in sorted(KINDS.keys() - LACKING):
         assert decode_image(saved(photo(10, 10), kind), max_pixels=100).shape == (10, 10, 3)
         with pytest.raises(BadSampleError, match="--max-pixels 100"):
             decode_image(saved(photo(10, 10), kind), max_pixels=99)
@@ -210,7 +239,8 @@ def test_too_many_pixels_are_refused_from_the_header():
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize(("target", "factor"), [(120, 2), (60, 4), (30, 8)])
-def test_reduced_decoding_stays_close_and_in_place(orientation, target, factor):
+def test_reduced_decoding_stays_close_and_in_place(orientation, target, factor, monkeypatch):
+    monkeypatch.setattr("shardkit.pixels.jpeg._LEAST_REDUCED_SIDE", 1)  # So that a small file meets every factor.
     data = saved(photo(665, 801), "JPEG", orientation, quality=92)
     picture = open_picture(data)
     layout = Geometry(target, (target, target)).layout(picture.size)
@@ -218,6 +248,12 @@ def test_reduced_decoding_stays_close_and_in_place(orientation, target, factor):
     assert min(pixels.shape[:2]) == -(-665 // factor)
     expected = resized_and_cropped(by_pillow(data), target, (target, target))
     assert mean_error(layout.image(pixels, extent=extent), expected) < 0.5
+
+
+@pytest.mark.parametrize(("size", "decoded"), [((375, 500), (375, 500)), ((1200, 1300), (600, 650))])
+def test_only_large_photographs_are_reduced_however_small_the_target(size, decoded):
+    pixels, _ = open_picture(saved(photo(*size), "JPEG")).reduced("rgb", (32, 32))
+    assert pixels.shape[:2] == decoded
 
 
 @pytest.mark.parametrize("encoding", ["jpeg", "png", "original"])

@@ -5,12 +5,16 @@ import pillow_heif
 import pytest
 import tifffile
 from imagecodecs import png_decode
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, features
 
-from shardkit.errors import BadSampleError
+from shardkit.errors import BadSampleError, MissingExtraError
 from shardkit.pixels.decode import decode_image, decode_mask, read_header
 
 REFUSED = {"4D-series.ome.tif": "axes TZYX", "multipage.tiff": "pages differ in size"}
+
+
+def lacks_codec(path):
+    return path.suffix in (".avif", ".webp") and not features.check(path.suffix[1:])
 
 
 def over_white(image):
@@ -42,6 +46,10 @@ def test_files_give_the_reference_values(real_files, folder):
     assert paths
     for path in paths:
         data = path.read_bytes()
+        if lacks_codec(path):
+            with pytest.raises(MissingExtraError, match="needs a Pillow built with"):
+                decode_image(data)
+            continue
         if path.name in REFUSED:
             with pytest.raises(BadSampleError, match=REFUSED[path.name]):
                 decode_image(data)
@@ -59,6 +67,8 @@ def test_no_cut_file_passes(real_files, folder, monkeypatch):
     monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
     passed = []
     for path in sorted((real_files / folder).iterdir()):
+        if lacks_codec(path):
+            continue
         data = path.read_bytes()
         for share in (0.1, 0.45, 0.8):
             try:
