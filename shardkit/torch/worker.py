@@ -1,15 +1,9 @@
 """Inside a worker process: building the batches that the Loader asks for."""
 
-import ctypes
-import multiprocessing
-import os
 import pickle
 import random
-import signal
 import socket
-import sys
 import threading
-import time
 import traceback
 from contextlib import suppress
 
@@ -24,18 +18,15 @@ from shardkit.read.feed import Reading
 from shardkit.read.order import Step
 from shardkit.read.permutation import derive_key
 from shardkit.storage.buffers import BufferPool
+from shardkit.storage.processes import die_with_starting_thread, exit_after_parent, leave_interrupts_to_parent
 from shardkit.torch.channel import Channel, Failed, Finished, Progress
-
-_WATCH_SECONDS = 0.1
-_PR_SET_PDEATHSIG = 1
 
 
 def serve(end: socket.socket, parent: int, by_main_thread: bool) -> None:
     """Answer each Step with its batch. A pickled Reading begins a pass, and None asks whether the worker is up."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    if sys.platform == "linux" and by_main_thread:  # The signal comes when the thread that started this process ends.
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    leave_interrupts_to_parent()
+    if by_main_thread:
+        die_with_starting_thread()
     end.set_inheritable(False)  # A program that the transform starts must not hide this one's death.
     torch.set_num_threads(1)
     _Server(Channel(end), parent).run()
@@ -55,9 +46,10 @@ class _Server:
         self._packed = b""
         self._pass: _WorkerPass | None = None
         self._replying = threading.Lock()
+        self._reported = 0.0
 
     def run(self) -> None:
-        threading.Thread(target=self._watch, daemon=True).start()
+        threading.Thread(target=exit_after_parent, args=(self._parent, self._report_progress), daemon=True).start()
         with suppress(ConnectionError):
             while True:
                 self._answer(self._channel.receive())
@@ -88,17 +80,13 @@ class _Server:
             threadpool_limits(1)
         self._packed, self._pass = packed, _WorkerPass(reading, self._delivery)
 
-    def _watch(self) -> None:
-        """Report progress, so that the timeout can tell slow from stuck, and end with the parent."""
-        parent, reported = multiprocessing.parent_process(), 0.0
-        while parent and parent.is_alive() and (sys.platform == "win32" or os.getppid() == self._parent):
-            time.sleep(_WATCH_SECONDS)
-            with self._replying, suppress(OSError):
-                clock = self._pass and self._pass.clock
-                if clock and clock.stage != IDLE and clock.since != reported:
-                    reported = clock.since
-                    self._channel.send(Progress(clock.stage, str(clock.subject or "")))
-        os._exit(1)
+    def _report_progress(self) -> None:
+        """So that the timeout can tell slow from stuck."""
+        with self._replying, suppress(OSError):
+            clock = self._pass and self._pass.clock
+            if clock and clock.stage != IDLE and clock.since != self._reported:
+                self._reported = clock.since
+                self._channel.send(Progress(clock.stage, str(clock.subject or "")))
 
 
 class _WorkerPass:

@@ -8,7 +8,6 @@ worker that died while starting.
 import os
 import signal
 import socket
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ import torch.multiprocessing
 
 from shardkit.errors import LoaderError
 from shardkit.read.feed import Reading
+from shardkit.storage.processes import interrupts_held
 from shardkit.torch.channel import Channel, Failed, pack
 from shardkit.torch.worker import cannot_travel, serve
 
@@ -108,7 +108,7 @@ class Workers:
         except Exception as error:
             raise cannot_travel(error) from error
         while len(self.members) < self._count:
-            with _interrupts_held():
+            with interrupts_held():
                 self.members.append(Worker())
         patience = reading.io.timeout and min(max(reading.io.timeout, _LEAST_START_SECONDS), 1e6)
         for worker in self.members:
@@ -133,19 +133,3 @@ def _end(members: list[Worker], owner: int) -> None:
         worker.kill()
     while members:
         members.pop().release()
-
-
-@contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """A process started in this block inherits the mask, so Ctrl-C cannot make it print a traceback as it loads."""
-    if sys.platform == "win32":
-        yield
-        return
-    from multiprocessing import resource_tracker
-
-    resource_tracker.ensure_running()  # Starting it later would lift the mask.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

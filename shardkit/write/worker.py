@@ -1,22 +1,23 @@
 """A worker process, which neither outlives its parent nor takes another worker with it."""
 
-import ctypes
 import os
 import pickle
 import re
-import signal
-import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
 from typing import Any
 
 import cloudpickle
 from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
 
 from shardkit.errors import UsageError
+from shardkit.storage.processes import (
+    die_with_starting_thread,
+    exit_after_parent,
+    interrupts_held,
+    leave_interrupts_to_parent,
+)
 from shardkit.write.feed import Task
 from shardkit.write.gauge import Gauge, SharedGauge
 
@@ -25,7 +26,6 @@ _THREAD_VARIABLES = (
     *("VECLIB_MAXIMUM_THREADS", "BLOSC_NTHREADS", "OPENCV_FOR_THREADS_NUM"),
 )
 _CRASHES = {"SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL", "SIGTRAP", "EXIT"}
-_PR_SET_PDEATHSIG = 1
 
 _gauge = Gauge()
 """Inside a worker, the one that it shares with its parent."""
@@ -46,7 +46,7 @@ class Worker:
         packed = pack(task)
         self.gauge.reset()
         try:
-            with _interrupts_held():
+            with interrupts_held():
                 return self._executor.submit(_run_here, packed)
         except (BrokenProcessPool, BrokenPipeError) as error:  # It died while idle, or while starting.
             failed: Future[Any] = Future()
@@ -54,7 +54,7 @@ class Worker:
             return failed
 
     def stop(self) -> None:
-        with _interrupts_held():
+        with interrupts_held():
             self._executor.shutdown(wait=True, kill_workers=True)
             self.gauge.close()
 
@@ -96,39 +96,8 @@ def _run_here(packed: bytes) -> Any:
 def _start(parent: int, gauge: Gauge, initializer: Callable[..., object] | None, initargs: tuple[Any, ...]) -> None:
     global _gauge
     _gauge = gauge
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    if sys.platform == "linux":
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    leave_interrupts_to_parent()
+    die_with_starting_thread()
+    threading.Thread(target=exit_after_parent, args=(parent,), daemon=True).start()
     if initializer is not None:
         initializer(*initargs)
-
-
-def _follow(parent: int) -> None:
-    """For systems that send no signal, and for a parent that died before the signal was asked for."""
-    if sys.platform == "win32":
-        import psutil
-
-        with suppress(psutil.Error):
-            psutil.Process(parent).wait()
-    else:
-        while os.getppid() == parent:
-            time.sleep(0.25)
-    os._exit(1)
-
-
-@contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """A process started in this block inherits the mask, so Ctrl-C cannot make it print a traceback as it loads."""
-    if sys.platform == "win32":
-        yield
-        return
-    from multiprocessing import resource_tracker
-
-    resource_tracker.ensure_running()  # Starting it later would lift the mask.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
