@@ -210,6 +210,8 @@ class Fingerprint:
 
     def __init__(self) -> None:
         self._digest = hashlib.sha256()
+        self.latest = (0, "")
+        """The time and path of the local file that changed last. It is no part of the digest."""
 
     def add(self, root: str, names: Iterable[str]) -> None:
         """Take in these files, each of which must exist."""
@@ -221,6 +223,8 @@ class Fingerprint:
         for name in names:
             status = _status(prefix + name)
             self._digest.update(f"{name}\0{status.st_size}\0{status.st_mtime_ns}\n".encode("utf-8", "surrogatepass"))
+            if status.st_ctime_ns > self.latest[0]:  # Unlike st_mtime, this also moves when an older copy is put back.
+                self.latest = status.st_ctime_ns, prefix + name
 
     def add_file(self, path: str) -> None:
         folder, name = split_location(path)

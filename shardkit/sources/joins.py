@@ -40,6 +40,7 @@ def join(sides: Sequence[tuple[str, Found]], options: SourceOptions) -> Found:
             one, other = (some([split or "none" for split in found.parts]) for found in (first, side))
             raise DataError(f"{where}: {first_name} has the splits {one}, but {name} has {other}. Join split by split.")
         fingerprint.add_text(f"{name}={side.fingerprint}")
+        fingerprint.latest = max(fingerprint.latest, (side.fingerprint or fingerprint).latest)
         joined.paths += side.paths
         joined.notices += side.notices
         joined.options_used |= side.options_used

@@ -77,7 +77,8 @@ def _finish(found: Found, options: SourceOptions, known_classes: Sequence[str] |
     if len(notices) > _MOST_NOTICES:
         notices[_MOST_NOTICES:] = [f"{len(notices) - _MOST_NOTICES:,} more notices are not shown."]
     fingerprint = str(found.fingerprint) if found.fingerprint else None
-    return Listing(splits, classes, fingerprint, found.paths, notices)
+    changed_last = found.fingerprint.latest[1] if found.fingerprint else ""
+    return Listing(splits, classes, fingerprint, found.paths, notices, changed_last)
 
 
 def _is_path(value: Any) -> bool:

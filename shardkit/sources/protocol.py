@@ -98,3 +98,5 @@ class Listing:
     paths: Sequence[str]
     """The files and folders that are read, which OUT must stay out of."""
     notices: list[str] = field(default_factory=list)
+    changed_last: str = ""
+    """The path of the local file that was written, renamed or touched most recently."""

@@ -126,6 +126,8 @@ def _dataset_part(store: Store, found: Found, options: SourceOptions) -> Part:
             raise DataError(f"{store.locate()}: the field {field.name!r} has an unknown encoding. Upgrade shardkit.")
     _note(found, manifest.classes, manifest.fields, manifest.shards)
     found.paths.append(store.address())
+    if manifest.foreign:  # They can lie anywhere, also in OUT.
+        found.paths += [folder.address(name) for folder, name in shards_of(store, manifest)]
     part = _part([index], manifest.fields, shards, [shard.samples for shard in manifest.shards], options)
     if manifest.foreign:
         _mark_pictures(part, [name for name, ref in part.fields.items() if _starts_with_picture(ref.column)])

@@ -19,7 +19,8 @@ def changes_since(earlier: Mapping[str, Any], request: Request) -> list[str]:
     if before != after:
         changes.append(f"the source had {_counts(before)} and now has {_counts(after)}")
     elif earlier["source"] != now["source"] and not changes:
-        changes.append("the source's files differ in name, size or modification time")
+        latest = f" (the last to change was {path})" if (path := request.listing.changed_last) else ""
+        changes.append(f"the source's files differ in name, size or modification time{latest}")
     if not changes and not request.has_fingerprint and not request.options.job.resume:
         changes.append("a Python source or transform may have changed unseen (if it has not, pass resume=True)")
     return changes

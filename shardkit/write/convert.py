@@ -47,6 +47,13 @@ def convert(source: Any, out: str | os.PathLike[str], **options: Any) -> Result:
 
 def _resume(request: Request, plan: Plan) -> Result:
     output, job = request.output, request.options.job
+    if output.is_about_to_replace and not job.overwrite:
+        if not request.appending:
+            raise DataError(
+                f"{output.store.locate()}: an unfinished --overwrite is here, beside the dataset it would replace. "
+                "Add --overwrite to replace that dataset, or --append to keep it and add to it."
+            )
+        request.notices.add(f"{output.store.locate()}: the unfinished --overwrite is dropped, and the dataset is kept.")
     if not (changes := changes_since_plan(plan, request)):
         return _carry_out(request, plan)
     if not (output.is_committed(plan) or job.overwrite or request.appending):

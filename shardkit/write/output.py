@@ -51,6 +51,14 @@ class Output:
     def is_committed(self, plan: Plan) -> bool:
         return all(plan.is_committed_in(self.datasets.get(dataset.split)) for dataset in plan.datasets)
 
+    @property
+    def is_about_to_replace(self) -> bool:
+        """Whether an overwrite was interrupted while the old dataset was still whole."""
+        plan = self.plan
+        if plan is None or plan.append or not plan.replaced:
+            return False
+        return not any(plan.is_committed_in(self.datasets.get(dataset.split)) for dataset in plan.datasets)
+
     def refuse_other_data(self, splits: Iterable[str]) -> None:
         """Of the folders about to be written, each must be ours or empty."""
         ours = {*self.datasets, *self.wrecks, *(dataset.split for dataset in (self.plan.datasets if self.plan else ()))}

@@ -53,7 +53,8 @@ class Request:
     @classmethod
     def build(cls, source: Any, output: Output, given: Mapping[str, Any], options: Options) -> "Request":
         job, notices = options.job, Notices()
-        appending = bool(job.append and output.datasets and (output.plan is None or output.plan.append))
+        is_whole = output.plan is None or output.plan.append or output.is_about_to_replace
+        appending = bool(job.append and output.datasets and is_whole)
         existing = next(iter(output.datasets.values()), None)
         like = _read_like(job.like) if job.like is not None and not appending else None
         known, may_add = (like.classes if like else None), False

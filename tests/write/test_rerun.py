@@ -10,6 +10,7 @@ import pytest
 import shardkit
 from shardkit import DataError, StorageError, UsageError
 from shardkit.storage.store import open_store
+from shardkit.tools.index import index_shards
 from shardkit.tools.verify import verify
 from shardkit.write.local_output import locked
 from shardkit.write.notices import Notices
@@ -79,7 +80,7 @@ def test_changes_are_named_and_nothing_is_touched(photos, out, start):
     with pytest.raises(DataError, match=r"--resize was 6 and is now 7.*--overwrite"):
         convert(photos, out, shards=4, resize=7)
     os.utime(photos / "cat" / "0.png", (1, 1))
-    with pytest.raises(DataError, match=r"modification time.*--overwrite"):
+    with pytest.raises(DataError, match=r"modification time \(the last to change was \S*cat.0\.png\).*--overwrite"):
         convert(photos, out, shards=4, resize=6)
     write_images(photos, [24])
     with pytest.raises(DataError, match=r"had 24 samples and now has 25.*--overwrite") as caught:
@@ -294,3 +295,23 @@ def test_an_unfinished_append_gives_way_to_a_larger_one(photos, out):
     convert(photos, out, append=True)
     assert_holds(out, range(31))
     assert len(contents(out)) == 4
+
+
+def test_an_interrupted_overwrite_replaces_nothing_unless_asked_again(photos, out, tmp_path):
+    convert(photos, out, shards=4)
+    more = write_images(tmp_path / "more", range(24, 36))
+    interrupted(more, out, shards=4, overwrite=True)
+    with pytest.raises(DataError, match=r"unfinished --overwrite.*--append"):
+        convert(more, out, shards=4)
+    assert_holds(out, range(24))
+    assert convert(more, out, shards=4, append=True).status == "appended"
+    assert_holds(out, range(36))
+    assert all(not report.problems for report in verify(out))
+
+
+def test_overwrite_spares_shards_that_the_source_only_indexes(photos, out, tmp_path):
+    convert(photos, out, shards=2)
+    index_shards([str(out / "shard-00000-of-00002.tar")], tmp_path / "half", {}, workers=1)
+    with pytest.raises(UsageError, match="OUT holds the source"):
+        convert(tmp_path / "half", out, overwrite=True)
+    assert_holds(out, range(24))
