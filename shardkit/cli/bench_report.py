@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from shardkit.cli.common import counted
+from shardkit.cli.common import counted, shown
 from shardkit.errors import redact
 from shardkit.pixels.resize import resizer_name
 from shardkit.storage.sizes import format_size
@@ -29,7 +29,7 @@ Row = tuple[str, float, float | None]
 def print_diagnosis(diagnosis: Diagnosis) -> None:
     measured = diagnosis.measured
     print(
-        f"{measured.path}: {counted(measured.samples, 'sample')} of {format_size(measured.sample_bytes)}, "
+        f"{shown(measured.path)}: {counted(measured.samples, 'sample')} of {format_size(measured.sample_bytes)}, "
         f"batches of {measured.batch_size}, {counted(measured.cores, 'core')}"
     )
     storage = dict(zip(diagnosis.stages, (measured.sequential, measured.random), strict=False))

@@ -1,6 +1,7 @@
 """What the commands share: the layout of their help, and the two forms of their results."""
 
 import json
+import os
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -41,6 +42,14 @@ def print_rows(rows: Sequence[Sequence[str]], indent: int = 2) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(" " * indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def shown(path: str) -> str:
+    """Relative to the working directory where it lies inside that, as it was most likely typed."""
+    try:
+        return path.removeprefix(os.path.join(os.getcwd(), "")) or path
+    except OSError:
+        return path
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardkit.cli.common import JsonFlag, counted, print_json, print_rows
+from shardkit.cli.common import JsonFlag, counted, print_json, print_rows, shown
 from shardkit.cli.info import field_rows
 from shardkit.errors import UsageError
 
@@ -174,5 +174,5 @@ def _print_result(result: "Result") -> None:
         facts = [f"{counted(dataset.samples, 'sample')} in {counted(dataset.shards, 'shard')}", size]
         facts += [counted(len(dataset.classes), "class")] if dataset.classes else []
         facts += [f"{len(dataset.skipped):,} skipped"] if dataset.skipped else []
-        print(f"{dataset.path}: {', '.join(facts)}")
+        print(f"{shown(dataset.path)}: {', '.join(facts)}")
         print_rows(field_rows(dataset.fields))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardkit.cli.common import JsonFlag, counted, print_json, print_rows
+from shardkit.cli.common import JsonFlag, counted, print_json, print_rows, shown
 from shardkit.cli.info import field_rows
 from shardkit.errors import UsageError
 
@@ -60,6 +60,6 @@ def _roles(image: str | None, mask: str | None) -> dict[str, "Role"]:
 def _print_result(result: "Indexed", with_fields: bool) -> None:
     manifest = result.manifest
     shards = counted(len(manifest.shards), f"{manifest.container} shard")
-    print(f"{result.path}: indexed {counted(manifest.samples, 'sample')} in {shards}")
+    print(f"{shown(result.path)}: indexed {counted(manifest.samples, 'sample')} in {shards}")
     if with_fields:
         print_rows(field_rows(manifest.fields))

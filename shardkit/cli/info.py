@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardkit.cli.common import JsonFlag, counted, print_json, print_rows
+from shardkit.cli.common import JsonFlag, counted, print_json, print_rows, shown
 
 if TYPE_CHECKING:
     from shardkit.formats.schema import Field
@@ -39,7 +39,7 @@ def info(
         _print_description(description)
     first = next(iter(descriptions.values()))
     if first.code:
-        print(f"\nTo read {'it' if len(descriptions) == 1 else first.path} without shardkit:\n")
+        print(f"\nTo read {'it' if len(descriptions) == 1 else shown(first.path)} without shardkit:\n")
         print(textwrap.indent(first.code, "    "), end="")
 
 
@@ -67,7 +67,7 @@ def _print_description(description: "Description") -> None:
 
     manifest = description.manifest
     shards = counted(len(manifest.shards), f"{manifest.container} shard")
-    print(f"{description.path}: {counted(manifest.samples, 'sample')} in {shards}, {format_size(manifest.size)}")
+    print(f"{shown(description.path)}: {counted(manifest.samples, 'sample')} in {shards}, {format_size(manifest.size)}")
     print(f"Id: {manifest.id}")
     print("Fields:")
     print_rows(field_rows(manifest.fields))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardkit.cli.common import JsonFlag, counted, print_json
+from shardkit.cli.common import JsonFlag, counted, print_json, shown
 
 if TYPE_CHECKING:
     from shardkit.tools.verify import Report
@@ -41,10 +41,13 @@ def _print_report(report: "Report") -> None:
 
     if not report.problems:
         content = f"{counted(report.samples, 'sample')} in {counted(report.shards, 'shard')}"
-        print(f"{report.path}: OK, {content}, {format_size(report.size)}")
+        print(f"{shown(report.path)}: OK, {content}, {format_size(report.size)}")
         return
     hit = sum(len(problem.samples) for problem in report.problems)
-    print(f"{report.path}: {counted(len(report.problems), 'problem')}" + bool(hit) * f", {counted(hit, 'sample')} hit")
+    print(
+        f"{shown(report.path)}: {counted(len(report.problems), 'problem')}"
+        + bool(hit) * f", {counted(hit, 'sample')} hit"
+    )
     for problem in report.problems:
         print(f"  {problem.status}: {problem.file}: {problem.cause}. {problem.advice}")
         for sample in problem.samples[:_MOST_LISTED]:

@@ -132,3 +132,10 @@ def test_help_imports_nothing_heavy():
 
 def test_version():
     assert run("--version") == (0, f"shardkit {version('shardkit')}\n", "")
+
+
+def test_results_name_a_folder_as_it_was_typed(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_images(tmp_path / "photos", range(2)).parent)
+    assert "\nout: 2 samples" in run("convert", "photos/", "out/", "--workers", 1).out
+    assert run("info", "out/").out.startswith("out: 2 samples")
+    assert run("verify", "out/").out.startswith("out: OK")
