@@ -1,5 +1,6 @@
 """`shardkit.tensorflow.dataset`: checking the request, and choosing who reads."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -17,6 +18,7 @@ from shardkit.tensorflow.workers import Share, resolve_worker
 
 Keys = str | Sequence[str] | None
 _BATCHES_AHEAD = 2
+_log = logging.getLogger("shardkit")
 
 
 def dataset(
@@ -65,6 +67,14 @@ def dataset(
     if isinstance(data, StoredDataset) and batch_size > 1:
         _refuse_mixed_shapes(data, chosen)
 
+    if x is not None and 0 in share.sizes and INDEX not in _keys(x, y):
+        _log.warning(
+            "shardkit: worker %d runs out of samples, so its last step repeats one, which x= and y= do not mark. "
+            "For exact metrics, pass world_size=1, or add %r to x= and ignore the samples where it is -1.",
+            share.rank,
+            INDEX,
+        )
+
     if shuffle and isinstance(data, StoredDataset) and native.can_read(data, chosen):
         batches = native.batches(data, chosen, share, shuffle != "stored", seed)
     else:
@@ -93,8 +103,11 @@ def _needed_fields(data: Dataset, fields: Iterable[str] | None, x: Keys, y: Keys
     if fields is not None:
         raise UsageError("x= and y= already choose the fields to read. Leave out fields=.")
     owners = {key: name for name, field in data.fields.items() for key in companions(field) if key not in data.fields}
-    keys = [key for keys in (x, y or ()) for key in ([keys] if isinstance(keys, str) else keys)]
-    return [owners.get(key, key) for key in keys if key != INDEX]
+    return [owners.get(key, key) for key in _keys(x, y) if key != INDEX]
+
+
+def _keys(x: Keys, y: Keys) -> list[str]:
+    return [key for keys in (x or (), y or ()) for key in ([keys] if isinstance(keys, str) else keys)]
 
 
 def _picked(batch: Batch, keys: str | Sequence[str]) -> Any:

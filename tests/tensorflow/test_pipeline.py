@@ -286,3 +286,14 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "shardkit.tensorflow")
     with pytest.raises(ImportError, match="'tensorflow' extra"):
         __import__("shardkit.tensorflow")
+
+
+def test_a_filler_that_tuples_would_hide_is_announced(tmp_path, caplog):
+    converted(tmp_path, [{"x": np.full(2, row), "label": row} for row in range(3)])
+    for rank in range(2):
+        caplog.clear()
+        marked = dataset(tmp_path, 1, x=["x", "__index__"], y="label", rank=rank, world_size=2)
+        has_filler = any(inputs["__index__"][0] == -1 for inputs, _ in marked.as_numpy_iterator())
+        assert "repeats one" not in caplog.text
+        dataset(tmp_path, 1, x="x", y="label", rank=rank, world_size=2)
+        assert ("repeats one" in caplog.text) == has_filler == (rank == 1)
