@@ -75,6 +75,9 @@ def make_label(found: Found, part: Part, names: list[str], options: SourceOption
     option = "--label" if options.label else "--one-hot"
     table = np.column_stack([_numbers(found, name, part.fields[name], option) for name in names])
     if options.label:
+        if (gaps := np.isnan(table).any(axis=1)).any():
+            count, origin = counted(int(gaps.sum()), "sample"), part.samples.origin(int(gaps.argmax()))
+            found.notices.append(f"{count} will have NaN for an empty cell in the label, such as {origin}.")
         with np.errstate(over="ignore"):
             is_exact = np.array_equal(table.astype(np.float32), table, equal_nan=True)
         table = table.astype(np.float32) if is_exact else table
@@ -134,6 +137,7 @@ def assign_ids(found: Found, options: SourceOptions, known: Sequence[str] | None
     if not is_text and not own:
         if not (own := options.classes or known):
             return None
+        _report_number_names(found, own)
     elif not is_text and options.classes and set(options.classes).isdisjoint(own or ()):
         if len(options.classes) != len(own or ()):
             raise UsageError(f"--classes gives {len(options.classes)} names for the classes {some(own or ())}.")
@@ -155,8 +159,11 @@ def assign_ids(found: Found, options: SourceOptions, known: Sequence[str] | None
 
 
 def _report_missing(found: Found, options: SourceOptions, columns: Mapping[str, Column], first: Any) -> None:
-    if first is None and options.label and not any(column.is_costly for column in columns.values()):
-        raise DataError(f"{found.where}: no sample has a value for --label {options.label[0]}. Name another field.")
+    if first is None and not any(column.is_costly for column in columns.values()):
+        if options.label:
+            raise DataError(f"{found.where}: no sample has a value for --label {options.label[0]}. Name another field.")
+        if columns:
+            found.notices.append(f"{found.where}: its field label is empty, so no sample will have a label.")
     for split, part in found.parts.items():
         present = part.fields["label"].column.present() if split in columns else None
         if present is not None and present.any():
@@ -164,6 +171,18 @@ def _report_missing(found: Found, options: SourceOptions, columns: Mapping[str, 
             found.notices.append(f"{count} will have no label, such as {origin}.")
     if first is not None and (unlabelled := [split for split in found.parts if split not in columns]):
         found.notices.append(f"{found.where}: the split {some(unlabelled)} has no labels.")
+
+
+def _report_number_names(found: Found, names: Sequence[str]) -> None:
+    """Classes 1,2,3 look like a list of the labels, but they name the labels 0, 1 and 2."""
+    ids = {str(number) for number in range(len(names))}
+    for number, name in enumerate(names):
+        if name in ids and name != str(number):
+            found.notices.append(
+                f"{found.where}: integer labels keep their values, so the class named {name!r} is the label "
+                f"{number}, not {name}. To map labels by name, save them as text."
+            )
+            return
 
 
 def _text_classes(found: Found, columns: Mapping[str, Column], own: Sequence[str] | None) -> list[str]:

@@ -166,9 +166,29 @@ def _part(sheet: _Sheet, found: Found, options: SourceOptions, is_metadata: bool
             fields[name] = Ref(image_column(column, origins, options.max_sample_bytes))
         else:
             is_label = options.label == (name,) or (not options.label and name == "label")
-            is_text = all(name in table.spellings for _, table in sheet.tables if name in table.columns)
-            fields[name] = Ref(typed_column(whole_numbers(column) if is_label and is_text else column))
+            fields[name] = Ref(typed_column(_label_cells(sheet, name, column) if is_label else column))
+    if len(paths) == 1 and not options.fields:
+        _announce_field(*next(iter(paths.items())), list(fields), found.notices)
     return Part.of(Samples(names, origins, fields))
+
+
+def _label_cells(sheet: _Sheet, name: str, cells: list[Any]) -> list[Any]:
+    # JSON and Parquet can hold "", which as a class would sort first and shift every id.
+    cells = [None if isinstance(cell, str) and not cell.strip() else cell for cell in cells]
+    is_text = all(name in table.spellings for _, table in sheet.tables if name in table.columns)
+    return whole_numbers(cells) if is_text else cells
+
+
+def _announce_field(name: str, paths: list[Any], fields: list[str], notices: list[str]) -> None:
+    """Training code expects batch["image"], so say when a table's only images go by another name."""
+    first = next((path for path in paths if path and not isinstance(path, Unfound)), "")
+    if name in fields and "image" not in fields and kind_of(first) == "image":
+        notice = (
+            f'The images will be batch["{name}"], after their column. For batch["image"], add --fields image={name}, '
+            "followed by any other columns to keep."
+        )
+        if notice not in notices:
+            notices.append(notice)
 
 
 def _file_fields(

@@ -27,6 +27,33 @@ def test_file_cells_as_people_type_them(tmp_path):
     assert contents(listing, "file") == expected
 
 
+def test_images_under_another_name_are_announced(tmp_path):
+    touch(tmp_path, "i/a.jpg", "i/b.jpg")
+    path, options = table(tmp_path / "t.csv", "image_id,MEL,NV", "a,1,0", "b,0,1"), {"root": tmp_path / "i"}
+    assert "--fields image=image_id" in notices(listed(path, one_hot="MEL..NV", **options))
+    listing = listed(path, one_hot="MEL..NV", fields="image=image_id", **options)
+    assert (contents(listing, "image"), values(listing, "label")) == (["i/a.jpg", "i/b.jpg"], [0, 1])
+    assert listing.notices == listed(table(path, "image,n", "a,1"), **options).notices == []
+
+
+def test_a_blank_label_is_no_class(tmp_path):
+    listing = listed(table(tmp_path / "t.jsonl", *({"n": 1, "label": text} for text in ("dog", "", "cat", " "))))
+    assert (list(listing.classes), values(listing, "label")) == (["cat", "dog"], [1, None, 0, None])
+    assert "2 samples will have no label" in notices(listing)
+
+
+@pytest.mark.parametrize(
+    ("lines", "options", "expected"),
+    [
+        (["n,label", "1,NA", "2,"], {}, "no sample will have a label"),
+        (["a,b", "1,0", "1,"], {"label": "a,b"}, "1 sample will have NaN"),
+        (["n,label", "1,1", "2,2"], {"classes": "1,2,3"}, "the class named '1' is the label 0, not 1"),
+    ],
+)
+def test_labels_that_may_surprise_get_a_notice(tmp_path, lines, options, expected):
+    assert expected in notices(listed(table(tmp_path / "t.csv", *lines), **options))
+
+
 def test_numbers_name_files_only_where_nothing_else_does(tmp_path):
     touch(tmp_path, "0.jpg", "1.jpg", "2.jpg")
     listing = listed(table(tmp_path / "t.csv", "grade,id,label", "1,2,0", "1,0,1", "1,1,2"))

@@ -27,7 +27,7 @@ def test_the_imagenet_recipe_agrees_with_pillow(size, full_decode):
 
 
 def test_full_decode_gives_what_the_whole_pixels_give():
-    file = file_of(photo(400, 500), "JPEG")
+    file = file_of(photo(1200, 1300), "JPEG")
     whole = converted({"image": Image.open(io.BytesIO(file.data))}, resize=40)["image"]
     np.testing.assert_array_equal(converted({"image": file}, resize=40, full_decode=True)["image"], whole)
     assert 0 < mean_error(converted({"image": file}, resize=40)["image"], whole) < 0.5
