@@ -3,8 +3,9 @@
     pip install atheris
     python -m tests.fuzz.fuzz_formats TARGET -max_total_time=120
 
-TARGET is tar, tfrecord, manifest or index. Checksums are put right after each mutation, so that the fuzzer gets past
-them. Anything but a ShardkitError is a finding.
+TARGET is tar, tfrecord, manifest or index, which go through files (point TMPDIR at a memory file system), or members or
+example, which call one parser alone and are much faster. Checksums are put right after each mutation, so that the
+fuzzer gets past them. Anything but a ShardkitError, or the Example parser's ValueError, is a finding.
 """
 
 import json
@@ -21,6 +22,8 @@ import numpy as np
 with atheris.instrument_imports(include=["shardkit"]):
     import shardkit.read.stored
     from shardkit.errors import ShardkitError
+    from shardkit.formats.example_reading import BYTES, EMPTY, numbers_of, parse_example
+    from shardkit.formats.tar_reading import read_groups
     from shardkit.formats.tfrecord_reading import read_frames
     from shardkit.tools.index import index_shards
     from tests.formats.foreign import example_bytes, npy_bytes, stream_of, tar_bytes, tfrecord_bytes
@@ -66,6 +69,25 @@ def tfrecord_target(folder, whole):
     return target, seeds
 
 
+def members_target(folder, whole):
+    def target(data):
+        stream = stream_of(signed_tar(data))
+        with suppress(ShardkitError):
+            list(read_groups(stream, lambda name, member: stream.read(member.size, name)))
+
+    return target, [tar_bytes([("é" * 60 + ".cls", b"1"), ("b.txt", b"")], format)[:2560] for format in (1, 2)]
+
+
+def example_target(folder, whole):
+    def target(data):
+        with suppress(ValueError):
+            for feature in parse_example(data)[0].values():
+                if feature.kind not in (BYTES, EMPTY):
+                    numbers_of(data, feature)
+
+    return target, tfrecord_target(folder, whole)[1][0].split(SEPARATOR)
+
+
 def dataset_target(folder, whole, of_index):
     """The input is a list of edits: to the manifest's JSON, or to the index's directory and pages."""
     dataset = whole("tfrecord")
@@ -100,7 +122,13 @@ def main():
         if name in ("manifest", "index"):
             target, seeds = dataset_target(folder, whole, name == "index")
         else:
-            target, seeds = {"tar": tar_target, "tfrecord": tfrecord_target}[name](folder, whole)
+            makers = {
+                "tar": tar_target,
+                "tfrecord": tfrecord_target,
+                "members": members_target,
+                "example": example_target,
+            }
+            target, seeds = makers[name](folder, whole)
         (corpus := folder / "corpus").mkdir()
         for number, seed in enumerate(seeds):
             (corpus / str(number)).write_bytes(seed)
