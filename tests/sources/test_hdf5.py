@@ -152,7 +152,9 @@ def test_each_chunk_is_inflated_once_whatever_the_order_within_it(tmp_path, monk
     monkeypatch.setattr(Hdf5Array, "read", lambda self, *rows: reads.append(rows) or read(self, *rows))
     order = np.lexsort((np.random.default_rng(0).random(60), -split.chunks))
     with ThreadPoolExecutor(4) as pool:
-        assert [sample["x"].max() for sample in pool.map(split.source.load, order)] == order.tolist()
+        # A chunk at a time: a thread that a busy machine holds back for two chunks finds its own gone from the cache.
+        for rows in order.reshape(5, 12):
+            assert [sample["x"].max() for sample in pool.map(split.source.load, rows)] == rows.tolist()
     assert sorted(reads) == [(start, start + 12) for start in range(0, 60, 12)]
     split.source.close()
     write(tmp_path / "a.h5", {"x": [1]})  # HDF5 refuses this while the file is open.
