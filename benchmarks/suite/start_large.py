@@ -22,8 +22,8 @@ def define(setting: Setting) -> Iterator[Benchmark]:
     yield _benchmark(
         "start-10-million",
         "Opening 10 million samples",
-        f"{real:,} samples of 16 bytes and a label, converted to TFRecord.",
-        Data(setting.data / f"numbers-{real}", partial(numbers.write_converted, real)),
+        f"{real:,} samples of 16 bytes and a label, in TFRecord shards.",
+        Data(setting.data / f"numbers-{real}", partial(numbers.write_real, real)),
         copies=1,
         limits={"seconds": 1, "private_mb": 200},
     )

@@ -5,31 +5,55 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from joblib import Parallel, delayed
 
 from benchmarks.harness.model import require
+from shardkit.formats.container import ShardWriter
+from shardkit.formats.containers import CONTAINERS
+from shardkit.formats.index import Index
+from shardkit.formats.index_writing import IndexBuilder, join_indexes
+from shardkit.formats.manifest import IndexInfo, Manifest, ShardInfo, read_manifest, write_manifest
+from shardkit.formats.record import Payload, Record
+from shardkit.formats.schema import Field
+from shardkit.storage.store import open_store
+
+_SHARD_SAMPLES = 250_000
+_FIELDS = (Field("x", "array", "int64", (2,)), Field("label", "number", "int64", inline=True))
 
 
 def values_of(numbers: np.ndarray) -> np.ndarray:
     return np.stack([numbers, ~numbers], axis=1).astype("<i8")
 
 
-def write_converted(count: int, folder: Path, shards: int | None = None) -> None:
-    import shardkit
+def write_real(count: int, folder: Path, shards: int | None = None) -> None:
+    """Round-robin shards and their index, by the converter's own writers. Going round its sources saves most time."""
+    shards, store = shards or -(-count // _SHARD_SAMPLES), open_store(folder)
+    infos = Parallel(-1)(
+        delayed(_write_shard)(folder, number, range(number, count, shards)) for number in range(shards)
+    )
+    with store.publish("index.bin") as file, store.spool() as spool:
+        pieces = [partial(Index.open, store, f"{info.name}.index") for info in infos]
+        index = IndexInfo("index.bin", *join_indexes(file, pieces, spool))
+    write_manifest(store, Manifest("tfrecord", _FIELDS, tuple(infos), index))
+    for info in infos:
+        store.delete(f"{info.name}.index")
 
-    numbers = np.arange(count)
-    np.savez(source := folder.with_suffix(".npz"), x=values_of(numbers), label=numbers % 10)
-    try:
-        shardkit.convert(source, folder, format="tfrecord", shards=shards)
-    finally:
-        source.unlink()
+
+def _write_shard(folder: Path, number: int, rows: range) -> ShardInfo:
+    store, name, index = open_store(folder), f"shard-{number:05}.tfrecord", IndexBuilder(_FIELDS)
+    data = values_of(np.array(rows)).tobytes()
+    with store.publish(name) as file:
+        writer = ShardWriter(file, CONTAINERS["tfrecord"], _FIELDS)
+        for start, row in zip(range(0, len(data), 16), rows, strict=True):
+            payloads = {"x": Payload([data[start : start + 16]], (2,))}
+            index.add(writer.add(Record(row, str(row), {"label": row % 10}, payloads)))
+    with store.publish(f"{name}.index") as file:
+        index.write(file, {})
+    return ShardInfo(name, writer.size, writer.checksum, len(rows))
 
 
 def write_synthetic(count: int, folder: Path) -> None:
     """A whole index, laid out as the converter does it, over shards that are all links to one real shard."""
-    from shardkit.formats.index import Index
-    from shardkit.formats.index_writing import join_indexes
-    from shardkit.formats.manifest import IndexInfo, read_manifest, write_manifest
-    from shardkit.storage.store import open_store
 
     class Repeated(Index):
         """The rows are dealt round-robin, so that neighbours in the order lie far apart in the index."""
@@ -46,7 +70,7 @@ def write_synthetic(count: int, folder: Path) -> None:
         return index
 
     copies, store = count // repeated_samples(count), open_store(folder)
-    write_converted(repeated_samples(count), folder, shards=1)
+    write_real(repeated_samples(count), folder, shards=1)
     manifest = read_manifest(store)
     (one,) = manifest.shards
     shards = tuple(replace(one, name=f"copy-{number:05}.tfrecord") for number in range(copies))
@@ -62,7 +86,7 @@ def write_synthetic(count: int, folder: Path) -> None:
 
 def repeated_samples(count: int) -> int:
     """The samples of the one shard behind a synthetic index."""
-    return min(250_000, count // 4)
+    return min(_SHARD_SAMPLES, count // 4)
 
 
 def check_batch(batch: dict, copies: int) -> None:

@@ -49,6 +49,10 @@ class Dataset(ABC):
         """The positions that come at these places when the shards are read from start to end."""
         return self._storage_order[places]
 
+    def _locate_places(self, places: Int64s, draw: int) -> list[Selection]:
+        """`_locate` for places in storage order."""
+        return self._locate(self._in_storage_order(places), draw)
+
     def __getitem__(self, position: int) -> Sample:
         """One sample as a dict of NumPy values, decoded but otherwise as stored. An absent field is None."""
         if isinstance(position, slice | list | str):

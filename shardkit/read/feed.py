@@ -15,6 +15,7 @@ from shardkit.read.dataset import Dataset
 from shardkit.read.fetch import Fetcher
 from shardkit.read.options import IOOptions, cache_settings, thread_count, wants_direct_io
 from shardkit.read.order import Step
+from shardkit.read.plan import Plan
 from shardkit.read.prefetch import UNKNOWN_SIZE, Job, Prefetcher
 from shardkit.read.transforming import TransformedJob, Transformer
 from shardkit.storage.machine import usable_cores
@@ -54,9 +55,12 @@ class Reading:
         """A job for each step of one epoch."""
         for group in self._groups(iter(steps)):
             draw = group[0].draw
-            plan = self.dataset._plan(np.concatenate([step.positions for step in group]), self.fields, draw)
+            if places := [step.places for step in group if step.places is not None]:
+                plan = Plan(self.dataset._locate_places(np.concatenate(places), draw), self.fields)
+            else:
+                plan = self.dataset._plan(np.concatenate([step.positions for step in group]), self.fields, draw)
             if upcoming := [step.upcoming for step in group if step.upcoming is not None and len(step.upcoming)]:
-                fetcher.will_need(self.dataset._plan(np.concatenate(upcoming), self.fields, draw).pieces)
+                fetcher.will_need(Plan(self.dataset._locate_places(np.concatenate(upcoming), draw), self.fields).pieces)
             first = 0
             for step in group:
                 part, first = plan.part(first, first + len(step.positions)), first + len(step.positions)

@@ -40,9 +40,11 @@ class Step(NamedTuple):
     draw: int
     """Fixes the epoch's random clips and patches."""
     upcoming: Int64s | None
-    """Positions that are best fetched now, in long runs, for later batches."""
+    """Places in storage order that are best fetched now, in long runs, for later batches."""
     epoch: int
     after: Cursor
+    places: Int64s | None = None
+    """The positions' places in storage order, if the order began with those. They spare a scattered look-up."""
 
 
 class Order:
@@ -74,12 +76,18 @@ class Order:
             numbers = range(first, min(count, first + at_once))
             own = [steps.slots(number, rank) for number in numbers]
             filled = [slots or range(steps.samples - 1, steps.samples) for slots in own]
-            positions = self._positions(cursor, _joined(filled))
-            batches = np.split(positions, np.cumsum([len(slots) for slots in filled[:-1]], dtype=np.int64))
-            for number, slots, used, batch in zip(numbers, own, filled, batches, strict=True):
+            places = self._places(cursor, _joined(filled)) if self.reads_runs else None
+            positions = (
+                self._drawn(cursor, _joined(filled)) if places is None else self._dataset._in_storage_order(places)
+            )
+            stop = 0
+            for number, slots, used in zip(numbers, own, filled, strict=True):
+                part, stop = slice(stop, stop + len(used)), stop + len(used)
                 after = replace(cursor, slot=steps.end_of(number)) if number < count - 1 else Cursor(cursor.epoch + 1)
-                upcoming = self._upcoming(cursor, steps, number, rank) if self.reads_runs else None
-                yield Step(used, batch, not slots, draw, upcoming, cursor.epoch, after)
+                step = Step(used, positions[part], not slots, draw, None, cursor.epoch, after)
+                if places is not None:
+                    step = step._replace(places=places[part], upcoming=self._upcoming(cursor, steps, number, rank))
+                yield step
 
     def state(self, cursor: Cursor) -> dict[str, Any]:
         layouts = [list(layout) for layout in cursor.layouts]
@@ -107,15 +115,16 @@ class Order:
     def _blocks(self, epoch: int) -> Blocks:
         return Blocks(len(self._dataset), self._dataset._sample_bytes, derive_key(self._seed, epoch))
 
-    def _positions(self, cursor: Cursor, slots: Int64s, mixed: bool = True) -> Int64s:
+    def _drawn(self, cursor: Cursor, slots: Int64s) -> Int64s:
+        """The positions in these slots, for orders that do not follow the storage."""
         key = derive_key(self._seed, cursor.epoch)
         if self._cumulative is not None:
             return np.searchsorted(self._cumulative, uniform(slots, key), side="right")
-        if self._shuffle == "blocks":
-            return self._dataset._in_storage_order(self._blocks(cursor.epoch).places(slots, cursor.layouts, mixed))
-        if self._shuffle == "stored":
-            return self._dataset._in_storage_order(slots)
         return permute(slots, len(self._dataset), key) if self._shuffle else slots
+
+    def _places(self, cursor: Cursor, slots: Int64s, mixed: bool = True) -> Int64s:
+        """The places in storage order in these slots, for orders that do."""
+        return self._blocks(cursor.epoch).places(slots, cursor.layouts, mixed) if self._shuffle == "blocks" else slots
 
     def _upcoming(self, cursor: Cursor, steps: Steps, number: int, rank: int) -> Int64s:
         """Each step fetches one step's worth of the next window, and the first step all up to there."""
@@ -125,7 +134,7 @@ class Order:
             ahead = max(1, _STORED_AHEAD_BYTES // (self._dataset._sample_bytes * steps.batch_size))
         numbers = range(number + ahead if number else 0, min(len(steps), number + ahead + 1))
         slots = _joined([steps.slots(later, rank) for later in numbers])
-        return self._positions(cursor, slots, mixed=False)
+        return self._places(cursor, slots, mixed=False)
 
 
 def _joined(ranges: list[range]) -> Int64s:

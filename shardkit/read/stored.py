@@ -70,6 +70,9 @@ class StoredDataset(Dataset):
     def _locate(self, positions: Int64s, draw: int) -> list[Selection]:
         return [Selection(self, np.arange(len(positions)), self._look_up(RECORD_AT_POSITION, positions))]
 
+    def _locate_places(self, places: Int64s, draw: int) -> list[Selection]:
+        return [Selection(self, np.arange(len(places)), places)]
+
     def _in_storage_order(self, places: Int64s) -> Int64s:
         return self._look_up(POSITION_OF_RECORD, places)
 

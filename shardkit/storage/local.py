@@ -14,7 +14,7 @@ import numpy as np
 
 from shardkit.errors import storage_errors
 from shardkit.storage.local_reader import LocalReader
-from shardkit.storage.store import ByteView, RangeReader, ReadHints, Store, temporary_name
+from shardkit.storage.store import ByteView, Int64s, RangeReader, ReadHints, Store, temporary_name
 
 _SMALLEST_MAPPED = 1 << 20  # A mapping holds a descriptor, which a small file is not worth.
 _WRITE_BUFFER = 128 << 10
@@ -53,7 +53,7 @@ class LocalStore(Store):
         with storage_errors(self.locate(name), "read"), self.open(name) as file:
             if os.fstat(file.fileno()).st_size < _SMALLEST_MAPPED:
                 return ByteView(np.frombuffer(file.read(), np.uint8))
-            return ByteView(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
+            return _MappedView(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
     def reader(self, names: Sequence[str], sizes: Sequence[int], hints: ReadHints) -> RangeReader:
         return LocalReader(self.path, names, sizes, hints)
@@ -95,6 +95,20 @@ class LocalStore(Store):
                 raise
         finally:
             os.close(descriptor)
+
+
+class _MappedView(ByteView):
+    def __init__(self, mapping: mmap.mmap) -> None:
+        super().__init__(np.frombuffer(mapping, np.uint8))
+        self._mapping = mapping
+
+    def load(self, offsets: Int64s, lengths: Int64s) -> None:
+        """Ask for just these pages, all at once. A fault on each in turn would read much around it."""
+        with suppress(AttributeError, OSError, ValueError):
+            for offset, length in zip(offsets.tolist(), lengths.tolist(), strict=True):
+                self._mapping.madvise(
+                    mmap.MADV_WILLNEED, offset - offset % mmap.PAGESIZE, length + offset % mmap.PAGESIZE
+                )
 
 
 def _sync(descriptor: int) -> None:

@@ -96,7 +96,7 @@ class ByteView:
         self.array = array
 
     def load(self, offsets: Int64s, lengths: Int64s) -> None:
-        """Make these ranges of `array` valid. A mapped file has nothing to do."""
+        """Make these ranges of `array` valid."""
 
 
 class Store(ABC):

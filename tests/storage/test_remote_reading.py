@@ -71,6 +71,15 @@ def test_a_large_index_is_fetched_only_where_it_is_used(server, monkeypatch):
     assert fetched < (server.folder / "many" / "index.bin").stat().st_size / 4
 
 
+def test_reading_in_runs_never_looks_up_positions_in_the_index(server, monkeypatch):
+    dataset, columns = shardkit.open(server.dataset), set()
+    take = dataset.index.take
+    monkeypatch.setattr(dataset.index, "take", lambda name, rows: columns.add(name) or take(name, rows))
+    assert sorted(epoch(dataset, shuffle="blocks")) == list(range(120))
+    assert "position" in columns
+    assert "record" not in columns
+
+
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 def test_passing_faults_leave_the_epoch_right(server, shuffle):
     faults, chance = ["503", "reset", "short", "stall", "flip", "shift"], random.Random(0)
