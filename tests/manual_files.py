@@ -1,0 +1,70 @@
+"""Tiny versions of the files that the manual's code blocks name."""
+
+import json
+import tarfile
+from io import BytesIO
+
+import h5py
+import nibabel
+import numpy as np
+from PIL import Image
+
+from tests.videos import write_video
+
+
+def write_sources(root):
+    rng = np.random.default_rng(0)
+
+    def place(name):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        return root / name
+
+    def picture(name):
+        Image.fromarray(rng.integers(0, 256, (24, 32, 3), np.uint8)).save(place(name))
+
+    for number in range(10):
+        kind = ("cat", "dog")[number % 2]
+        for folder in (f"photos/{kind}", f"test-photos/{kind}", "imgs", "images", f"clips/{kind}"):
+            picture(f"{folder}/p{number}.jpg")
+        Image.fromarray(rng.integers(0, 2, (24, 32), np.uint8) * 255).save(place(f"masks/p{number}.png"))
+    place("labels.csv").write_text("image,diagnosis\np0,mole\np1,cyst\n")
+    place("train0.csv").write_text("image,MEL,NV,VASC\np0,1,0,0\np1,0,1,0\n")
+    place("val0.csv").write_text("image,MEL,NV,VASC\np2,0,0,1\n")
+
+    pixels, labels = rng.integers(0, 256, (6, 28, 28), np.uint8), np.arange(6) % 2
+    np.savez(place("mnist.npz"), x_train=pixels, y_train=labels)
+    np.save(place("x.npy"), pixels)
+    np.save(place("y.npy"), labels)
+    with h5py.File(place("faces.h5"), "w") as file:
+        file["images"], file["coords"] = pixels, rng.uniform(0, 28, (6, 5, 2))
+    for folder, values in {"ct": (-1000, 400), "scans": (-1000, 400), "labels": (0, 2)}.items():
+        voxels = rng.integers(*values, (8, 12, 12), np.int16)
+        nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), place(f"{folder}/a.nii.gz"))
+    for name in ("videos/run/a.mp4", "videos/walk/b.mp4"):
+        write_video(place(name), range(12))
+    place("list.json").write_text(json.dumps(["videos/run/a.mp4"]))
+
+    jpeg = (root / "imgs/p0.jpg").read_bytes()
+    for number in range(128):
+        _write_tar(place(f"old/train-{number:03}.tar"), "w", number, jpeg)
+    _write_tar(place("old/packed.tar.gz"), "w:gz", 0, jpeg)
+    _write_records(place("records/a.tfrecord"), jpeg)
+
+
+def _write_tar(path, mode, number, jpeg):
+    with tarfile.open(path, mode) as archive:
+        for suffix, data in {"jpg": jpeg, "cls": b"%d" % (number % 2)}.items():
+            member = tarfile.TarInfo(f"{number}.{suffix}")
+            member.size = len(data)
+            archive.addfile(member, BytesIO(data))
+
+
+def _write_records(path, jpeg):
+    import tensorflow as tf
+
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for label in range(2):
+            example = tf.train.Example()
+            example.features.feature["image/encoded"].bytes_list.value.append(jpeg)
+            example.features.feature["label"].int64_list.value.append(label)
+            writer.write(example.SerializeToString())
