@@ -9,7 +9,7 @@ import psutil
 from benchmarks.contenders import dali, dataloader, ffcv, field, ours
 from benchmarks.contenders.field import names
 from benchmarks.harness.model import CACHED, COLD, Benchmark, Contender, Setting, Target
-from benchmarks.workloads.arrays import Arrays, images_150kb, images_1500kb
+from benchmarks.workloads.arrays import Arrays, images_3kb, images_150kb, images_1500kb
 
 _SLOW_PEERS_SECONDS = 2.0
 _METRICS = ["mb_per_s", "samples_per_s", "cpu_per_gb"]
@@ -82,7 +82,7 @@ def _huge_batches(setting: Setting) -> Benchmark:
 
 
 def _tiny_samples(setting: Setting) -> Benchmark:
-    arrays = Arrays("3kb", (32, 32, 3), "uint8", setting.scaled(160_000, 4_096))
+    arrays = images_3kb(setting)
     loaders, disks = ours.array_loaders(arrays, setting, 256), field.disk_limits(arrays, setting)
     blocks = ours.array_loaders(arrays, setting, 256, shuffle="blocks")
     peers = field.peers(arrays, arrays.part(4), arrays.part(8), setting, 256, _SLOW_PEERS_SECONDS / 2)

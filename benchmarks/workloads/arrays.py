@@ -72,6 +72,10 @@ class Arrays:
         return {}
 
 
+def images_3kb(setting: Setting) -> Arrays:
+    return Arrays("3kb", (32, 32, 3), "uint8", setting.scaled(160_000, 4_096))
+
+
 def images_150kb(setting: Setting) -> Arrays:
     return Arrays("150kb", (224, 224, 3), "uint8", setting.scaled(20_000, 600))
 

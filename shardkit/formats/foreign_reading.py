@@ -14,7 +14,8 @@ from shardkit.formats.schema import Role
 from shardkit.formats.shard_input import ShardInput
 from shardkit.formats.tar_reading import Member, read_groups
 from shardkit.formats.tfrecord_reading import Frame, read_frames
-from shardkit.pixels.decode import open_picture, suffix_of
+from shardkit.pixels.content import suffix_of
+from shardkit.pixels.decode import open_picture
 from shardkit.storage.checksum import crc32c
 
 WHOLE_RECORD = "__record__"

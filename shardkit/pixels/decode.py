@@ -9,11 +9,9 @@ from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError
 from shardkit.pixels.color import channels_of
-from shardkit.pixels.content import image_suffix, is_cut, suffix_of
+from shardkit.pixels.content import image_suffix, is_cut
 from shardkit.pixels.jpeg import Jpeg
 from shardkit.pixels.picture import Picture, cut_short, decoding
-
-__all__ = ["MAX_PIXELS", "Header", "decode_image", "decode_mask", "open_picture", "read_header", "suffix_of"]
 
 MAX_PIXELS = 250_000_000
 _VALUES_PER_PIXEL = 16  # All pages and bands of a file together may hold this many times the limit.

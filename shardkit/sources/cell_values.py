@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.formats.schema import Field, Kind
-from shardkit.pixels.decode import suffix_of
+from shardkit.pixels.content import suffix_of
 from shardkit.sources import files
 from shardkit.sources.columns import Column, Values
 from shardkit.sources.protocol import ImageFile

@@ -15,7 +15,8 @@ from shardkit.sources.kinds import kind_of
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.protocol import ImageFile
 from shardkit.sources.samples import Ref
-from shardkit.sources.video import FrameFolder, Sampling, VideoFile
+from shardkit.sources.video import FrameFolder, VideoFile
+from shardkit.sources.video_sampling import Sampling
 
 VIDEO_OPTIONS = frozenset({"fps", "num_frames", "max_frames"})
 _FILES_TRIED = 16

@@ -15,7 +15,7 @@ from shardkit.formats.index import NAME, Index
 from shardkit.formats.manifest import WORK_FOLDER, ShardInfo, read_manifest
 from shardkit.formats.scanning import container_of
 from shardkit.formats.schema import Field
-from shardkit.pixels.decode import suffix_of
+from shardkit.pixels.content import suffix_of
 from shardkit.read.stored import StoredDataset
 from shardkit.sources import files
 from shardkit.sources.columns import BadValueError, Column, Numbers, Values, pick

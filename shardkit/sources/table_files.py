@@ -9,8 +9,6 @@ from shardkit.sources.table_json import read_json
 from shardkit.sources.table_model import Table
 from shardkit.sources.table_parquet import read_parquet
 
-__all__ = ["TABLE_SUFFIXES", "Table", "read_table"]
-
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, ".parquet")
 

@@ -19,7 +19,8 @@ from shardkit.sources.names import base_name, counted, is_split_name, some, spli
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample_files import VIDEO_OPTIONS, file_fields, renamed, sampling_of
 from shardkit.sources.samples import Found, Part, Ref, Samples
-from shardkit.sources.table_files import Table, read_table
+from shardkit.sources.table_files import read_table
+from shardkit.sources.table_model import Table
 from shardkit.storage.urls import is_url, is_web
 
 _CELLS_TRIED = 32

@@ -14,8 +14,6 @@ from shardkit.sources.video_decoding import chosen_frames
 from shardkit.sources.video_pixels import UprightRgb
 from shardkit.sources.video_sampling import Sampling, Timed
 
-__all__ = ["VIDEO_SUFFIXES", "FrameFolder", "Sampling", "VideoFile"]
-
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi"),
     *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv", ".ogv", ".mxf", ".y4m"),

@@ -7,7 +7,7 @@ from typing import IO, Any
 from shardkit.errors import UsageError
 from shardkit.formats.record import Payload
 from shardkit.formats.schema import Field, Normalization
-from shardkit.pixels.decode import suffix_of
+from shardkit.pixels.content import suffix_of
 from shardkit.sources.protocol import Listing
 from shardkit.sources.shard_values import StoredValue
 from shardkit.write.pixel_options import PixelOptions

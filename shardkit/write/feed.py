@@ -11,8 +11,8 @@ from shardkit.sources.protocol import Sample, Source, Video
 from shardkit.write.gauge import Gauge
 from shardkit.write.pixel_options import PixelOptions
 from shardkit.write.read_ahead import ReadAhead
-from shardkit.write.recipe import decoded_for_transform, with_pictures_marked
 from shardkit.write.threads import in_order, one_by_one
+from shardkit.write.transform_io import decoded_for_transform, with_pictures_marked
 
 T = TypeVar("T")
 Transform = Callable[[Sample], Any]

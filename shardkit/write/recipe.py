@@ -22,10 +22,7 @@ from shardkit.write.pixel_options import PixelOptions
 from shardkit.write.pixel_steps import PixelSteps, Stored, show_size
 from shardkit.write.plain_fields import store_plain, store_points
 from shardkit.write.sightings import located, survey
-from shardkit.write.transform_io import decoded_for_transform, with_pictures_marked
 from shardkit.write.values import plain
-
-__all__ = ["Recipe", "codec_versions", "decoded_for_transform", "infer_recipe", "with_pictures_marked"]
 
 _CODEC_PACKAGES = ("numpy", "pillow", "pillow-simd", "simplejpeg", "cykooz.resizer", "tifffile", "pillow-heif", "av")
 _ORDER = {"image": 0, "mask": 1, "points": 2, None: 3}  # Masks and points follow the geometry of an image.

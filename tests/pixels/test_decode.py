@@ -13,7 +13,8 @@ from PIL import Image, ImageFile, ImageOps, features
 from shardkit.errors import BadSampleError, MissingExtraError
 from shardkit.formats.codecs import DECODERS
 from shardkit.formats.schema import Field
-from shardkit.pixels.decode import decode_image, decode_mask, open_picture, read_header, suffix_of
+from shardkit.pixels.content import suffix_of
+from shardkit.pixels.decode import decode_image, decode_mask, open_picture, read_header
 from shardkit.pixels.encode import encode_png
 from shardkit.pixels.geometry import Geometry
 from tests.pictures import mean_error, palette_image, photo, resized_and_cropped, saved, tiff

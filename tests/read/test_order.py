@@ -47,7 +47,8 @@ def batches(steps):
 def saved(order, ranks):
     states = {json.dumps(order.state(step.after)) for step in ranks}
     assert len(states) == 1
-    assert len(text := states.pop()) < 1000
+    text = states.pop()
+    assert len(text) < 1000
     return order.cursor(json.loads(text))
 
 

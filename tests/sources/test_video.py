@@ -11,7 +11,8 @@ import pytest
 
 from shardkit.errors import BadSampleError, StorageError, UsageError
 from shardkit.sources import video_decoding
-from shardkit.sources.video import FrameFolder, Sampling, VideoFile
+from shardkit.sources.video import FrameFolder, VideoFile
+from shardkit.sources.video_sampling import Sampling
 from tests.videos import number_of, numbered_frame, write_video
 
 COUNT = 100
