@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import IO, Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from shardkit.formats.manifest import (
 )
 from shardkit.formats.scanning import Scheme, open_shard, scheme_of
 from shardkit.formats.schema import Role
+from shardkit.sources.kinds import kind_of
 from shardkit.sources.shard_paths import Location, find_shards, is_dataset, is_pattern, shards_of
 from shardkit.sources.shard_scan import Progress, Scan, rescan_shards, scan_shards
 from shardkit.storage.store import ByteView, Store, open_store
@@ -129,6 +131,12 @@ def _earlier_index(store: Store) -> str | None:
     if WORK_FOLDER in entries:
         raise UsageError(f"{store.locate()}: a conversion into it has not finished. Give -o another directory.")
     if MANIFEST not in entries:
+        inner = (name for folder, size in entries.items() if size is None for name in store.child(folder).entries())
+        if any(kind_of(name) in ("image", "video") for name in chain(entries, inner)):
+            raise UsageError(
+                f"{store.locate()}: this holds pictures, which `shardkit convert` would no longer see once it is a "
+                "dataset. Give -o another directory."
+            )
         return None
     if not is_dataset(store) or not (manifest := read_manifest(store)).foreign:
         raise UsageError(f"{store.locate(MANIFEST)}: this file would be replaced. Give -o another directory.")

@@ -84,6 +84,15 @@ def test_shards_of_two_datasets_are_renumbered_or_refused(tmp_path):
         index_shards([str(tmp_path / "a")], tmp_path / "b")
 
 
+def test_a_folder_of_pictures_is_not_made_a_dataset(tmp_path):
+    write_dataset(tmp_path / "shards", "tar", 2, 1)
+    (tmp_path / "photos" / "cat").mkdir(parents=True)
+    (tmp_path / "photos" / "cat" / "a.png").write_bytes(png(PIXELS))
+    with pytest.raises(UsageError, match="holds pictures"):
+        index_shards([str(tmp_path / "shards")], tmp_path / "photos")
+    assert [path.name for path in (tmp_path / "photos").iterdir()] == ["cat"]
+
+
 def test_tar_members_take_their_webdataset_types(tmp_path):
     class Bomb:
         def __reduce__(self):
