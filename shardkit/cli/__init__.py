@@ -24,12 +24,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-app.command(cls=Command)(convert)
-app.command(cls=Command)(bench)
-app.command(cls=Command)(info)
-app.command(cls=Command)(verify)
-app.command(cls=Command)(preview)
-app.command(cls=Command)(index)
+for command in (convert, bench, info, verify, preview, index):
+    app.command(cls=Command)(command)
 
 
 def _print_version(wanted: bool) -> None:

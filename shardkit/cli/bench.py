@@ -27,24 +27,22 @@ def bench(
         typer.Option(metavar="RATE", min=0, help="Samples a second. The exit status is 1 if a cold epoch falls short."),
     ] = None,
     batch_size: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Default: 256, or fewer of large samples.")
+        int | None, typer.Option(metavar="N", min=1, help="Default: 256, or less for large, slow or few samples.")
     ] = None,
-    seconds: Annotated[
-        float, typer.Option(metavar="S", min=0.1, show_default=False, help="About how long to measure. Default: 20.")
-    ] = 20,
+    seconds: Annotated[float, typer.Option(metavar="S", min=0.1, help="About how long to measure. Default: 20.")] = 20,
     as_json: JsonFlag = False,
     resize: Annotated[Text, _as_in_convert("S|HxW")] = None,
     crop: Annotated[Text, _as_in_convert("S|HxW")] = None,
-    normalize: Annotated[Text, _as_in_convert("imagenet|auto|M:S")] = None,
+    normalize: Annotated[Text, _as_in_convert("imagenet|auto|MEAN:STD")] = None,
     dtype: Annotated[Text, _as_in_convert("TYPE")] = None,
     encode: Annotated[Text, _as_in_convert("raw|jpeg|png|original")] = None,
     root: Annotated[Text, _as_in_convert("DIR")] = None,
     frames: Annotated[bool, typer.Option("--frames", help="As in convert.", rich_help_panel=_SOURCE)] = False,
 ) -> None:
-    """Measure the storage, the Loader and each of its stages; name the limit and what to change.
+    """Find what limits the rate of reading, and what to change.
 
-    Given a source that is not converted, it says what converting would gain. It needs no root, and it drops the
-    measured files from the page cache.
+    It measures the storage, the Loader and each of its stages. Given a source that is not converted, it says what
+    converting would gain. It needs no root, and it drops the measured files from the page cache.
 
     \b
     Examples:

@@ -7,9 +7,10 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from shardkit.cli.common import counted, shown
+from shardkit.cli.common import shown
 from shardkit.errors import redact
 from shardkit.pixels.resize import resizer_name
+from shardkit.sources.names import counted
 from shardkit.storage.sizes import format_size
 from shardkit.tools.bench.diagnosis import Diagnosis
 from shardkit.tools.bench.loading import has_torch
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 _BAR = 24
 _WIDTH = 100
-_LONGEST_BAR = 8  # Times the shortest, so that one fast stage does not flatten the others.
+_SHORT_EPOCH = 0.2  # Seconds.
+_LONGEST_BAR = 8  # Times the median, so that one fast stage does not flatten the others.
 
 Row = tuple[str, float, float | None]
 """A name, samples a second, and bytes a second where they are known."""
@@ -42,6 +44,8 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
     print()
     _say(f"Cold, the Loader reaches {diagnosis.ratio:.2f} of the storage's limit of {_speed(diagnosis.disk_limit)}.")
     _say_whether_cold(measured.cold_doubt, measured.is_remote)
+    if measured.samples < _SHORT_EPOCH * measured.cached.samples_per_second:
+        _say("The dataset is so small that starting each epoch holds the Loader's rates down.")
     _say(f"Limit: {diagnosis.limit}. {diagnosis.explanation}")
     if measured.fits_in_memory and diagnosis.cached_limit != diagnosis.limit:
         _say(f"The dataset fits in memory, so later epochs run cached, limited by {diagnosis.cached_limit}.")
@@ -53,21 +57,21 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
 
 
 def print_forecast(forecast: "Forecast", paths: Sequence[str]) -> None:
-    shown = [redact(path) for path in paths]
-    print(f"{' '.join(shown)}: {counted(forecast.samples, 'sample')}, not converted")
+    sources = [redact(path) for path in paths]
+    print(f"{' '.join(sources)}: {counted(forecast.samples, 'sample')}, not converted")
     now: list[Row] = [(f"DataLoader, {counted(forecast.workers, 'worker')}", forecast.ordinary, None)]
     converted = [_row("Loader, cold", forecast.cold), _row("Loader, cached", forecast.cached)]
     _print_bars({"As it is": now, f"{counted(forecast.converted_samples, 'sample')} converted": converted})
     print()
     _say_whether_cold(forecast.cold_doubt, is_remote=False)
-    duration = forecast.convert_seconds
+    duration = max(1, forecast.convert_seconds)
     lasting = f"{duration:.0f} s" if duration < 120 else f"{duration / 60:,.0f} minutes"
     _say(
         f"Converted, it would load {forecast.gain:.1f} times as fast and take {format_size(forecast.size)}. "
         f"Converting should take no more than {lasting}:"
     )
     flags = [part for name, value in forecast.options.items() for part in (f"--{name}", value) if part is not True]
-    print(f"  shardkit convert {shlex.join([*shown, 'OUT', *flags])}")
+    print(f"  shardkit convert {shlex.join([*sources, 'OUT', *flags])}")
     _say(f"Resizer: {resizer_name()}.")
 
 

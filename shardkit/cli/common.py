@@ -12,7 +12,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON
 
 
 class Command(TyperCommand):
-    """Plain help, with the options under the headings that `rich_help_panel` gives."""
+    """Plain help, with the options under the headings that `rich_help_panel` gives. Each text states its default."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [*(_name_of(each) for each in self.get_params(ctx) if isinstance(each, TyperArgument)), "[OPTIONS]"]
@@ -23,7 +23,8 @@ class Command(TyperCommand):
             if isinstance(parameter, TyperArgument):
                 sections.setdefault("Arguments", []).append((_name_of(parameter), parameter.help or ""))
             elif record := parameter.get_help_record(ctx):
-                sections.setdefault(getattr(parameter, "rich_help_panel", None) or "Options", []).append(record)
+                title = getattr(parameter, "rich_help_panel", None) or "Options"
+                sections.setdefault(title, []).append((record[0], getattr(parameter, "help", None) or ""))
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
@@ -37,11 +38,11 @@ def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2))
 
 
-def print_rows(rows: Sequence[Sequence[str]], indent: int = 2) -> None:
+def print_rows(rows: Sequence[Sequence[str]]) -> None:
     """Rows of equal length, in aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print(" " * indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def shown(path: str) -> str:
@@ -50,8 +51,3 @@ def shown(path: str) -> str:
         return path.removeprefix(os.path.join(os.getcwd(), "")) or path
     except OSError:
         return path
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as `1 shard` or `1,200 samples`."""
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"

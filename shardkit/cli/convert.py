@@ -1,14 +1,16 @@
 """`shardkit convert`."""
 
 import os
+import re
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardkit.cli.common import JsonFlag, counted, print_json, print_rows, shown
+from shardkit.cli.common import JsonFlag, print_json, print_rows, shown
 from shardkit.cli.info import field_rows
 from shardkit.errors import UsageError
+from shardkit.sources.names import counted
 
 if TYPE_CHECKING:
     from shardkit.write.result import Result
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 _SHARDS, _PIXELS, _ROLES, _SAMPLES = "Shards", "Pixels", "Roles of fields", "Samples and labels"
 _VIDEO, _JOB, _LIMITS = "Video", "The job", "Limits"
 _VERBS = {"written": "Wrote", "appended": "Appended", "repaired": "Rewrote", "planned": "Would write"}
+_NAMED, _NUMBERS = re.compile(r"[\w-]+="), re.compile(r"\d[\d.,]*")
 
 Text = str | None  # Values are checked in one place for the command line and for Python, so they stay text here.
 Texts = list[str] | None
@@ -48,30 +51,42 @@ def convert(
     resize: Annotated[
         Text, _value(_PIXELS, "--resize", "S|HxW|DxHxW", "Scale the short side to S, or to an exact size.")
     ] = None,
-    crop: Annotated[Text, _value(_PIXELS, "--crop", "S|HxW", "Keep the centre.")] = None,
-    pad: Annotated[Text, _value(_PIXELS, "--pad", "S|HxW", "Fit inside this size and pad the rest.")] = None,
+    crop: Annotated[Text, _value(_PIXELS, "--crop", "S|HxW|DxHxW", "Keep the centre, after --resize.")] = None,
+    pad: Annotated[Text, _value(_PIXELS, "--pad", "S|HxW|DxHxW", "Fit inside this size and pad the rest.")] = None,
     fill: Annotated[Text, _value(_PIXELS, "--fill", "V[,V,V]", "The padding of images. Default: 0.")] = None,
     mask_fill: Annotated[Text, _value(_PIXELS, "--mask-fill", "ID", "The padding of masks. Default: 0.")] = None,
     interpolation: Annotated[
-        Text, _value(_PIXELS, "--interpolation", "NAME", "Default: bilinear, antialiased.")
+        Text,
+        _value(
+            _PIXELS,
+            "--interpolation",
+            "NAME",
+            "bilinear (the default), bicubic or lanczos, all antialiased; or nearest.",
+        ),
     ] = None,
     normalize: Annotated[
         Text,
         _value(
-            _PIXELS, "--normalize", "imagenet|auto|M,M,M:S,S,S", "Subtract a mean and divide by a standard deviation."
+            _PIXELS, "--normalize", "imagenet|auto|MEAN:STD", "Such as 0.5:0.25, or 0.5,0.4,0.4:0.2,0.2,0.3 by channel."
         ),
     ] = None,
     window: Annotated[Text, _value(_PIXELS, "--window", "LO:HI", "Clip to this range and scale it to 0..1.")] = None,
     dtype: Annotated[
-        Text, _value(_PIXELS, "--dtype", "TYPE", "The stored type. With uint8 the Loader normalises.")
+        Text,
+        _value(
+            _PIXELS,
+            "--dtype",
+            "TYPE",
+            "The stored type. Default: the source's, or float16 once normalised. With uint8 the Loader normalises.",
+        ),
     ] = None,
     encode: Annotated[
         Text, _value(_PIXELS, "--encode", "raw|jpeg|png|original", "How images are stored. Default: raw.")
     ] = None,
-    quality: Annotated[Text, _value(_PIXELS, "--quality", "Q", "Of --encode jpeg, 1 to 100.")] = None,
+    quality: Annotated[Text, _value(_PIXELS, "--quality", "Q", "Of --encode jpeg, 1 to 100. Default: 90.")] = None,
     tile: Annotated[Text, _value(_PIXELS, "--tile", "N", "Store tiles of side N, which make patches cheap.")] = None,
     color: Annotated[
-        Text, _value(_PIXELS, "--color", "rgb|gray|keep", "Default: rgb for 8-bit images and video.")
+        Text, _value(_PIXELS, "--color", "rgb|gray|keep", "Default: rgb for 8-bit images and video, else keep.")
     ] = None,
     full_decode: Annotated[
         bool, _switch(_PIXELS, "--full-decode", "Never decode a large JPEG at a reduced size.")
@@ -87,10 +102,10 @@ def convert(
         Texts, _value(_SAMPLES, "--label", "FIELD[,...]", "The class, or several columns as a vector.")
     ] = None,
     one_hot: Annotated[
-        Text, _value(_SAMPLES, "--one-hot", "A,B,C|A..C", "Columns of which one marks the class.")
+        Texts, _value(_SAMPLES, "--one-hot", "A,B,C|A..C", "Columns of which one marks the class.")
     ] = None,
     classes: Annotated[
-        Text, _value(_SAMPLES, "--classes", "A,B,C|FILE", "The classes, in the order of their ids.")
+        Texts, _value(_SAMPLES, "--classes", "A,B,C|FILE", "The classes, in the order of their ids.")
     ] = None,
     fields: Annotated[Texts, _value(_SAMPLES, "--fields", "NEW=OLD,...", "Choose and rename fields.")] = None,
     only: Annotated[Text, _value(_SAMPLES, "--only", "LIST.txt", "Only the samples with these names or stems.")] = None,
@@ -120,10 +135,16 @@ def convert(
     overwrite: Annotated[bool, _switch(_JOB, "--overwrite", "Replace the dataset once the new one is whole.")] = False,
     dry_run: Annotated[bool, _switch(_JOB, "--dry-run", "Show fields, splits and size. Write nothing.")] = False,
     no_progress: Annotated[bool, _switch(_JOB, "--no-progress", "Show no progress.")] = False,
-    max_pixels: Annotated[Text, _value(_LIMITS, "--max-pixels", "N", "Pixels in one image.")] = None,
-    max_sample_bytes: Annotated[Text, _value(_LIMITS, "--max-sample-bytes", "SIZE", "Bytes in one sample.")] = None,
-    max_fields: Annotated[Text, _value(_LIMITS, "--max-fields", "N", "Fields in one sample.")] = None,
-    max_json_depth: Annotated[Text, _value(_LIMITS, "--max-json-depth", "N", "Levels of nesting in JSON.")] = None,
+    max_pixels: Annotated[
+        Text, _value(_LIMITS, "--max-pixels", "N", "Pixels in one image. Default: 250000000.")
+    ] = None,
+    max_sample_bytes: Annotated[
+        Text, _value(_LIMITS, "--max-sample-bytes", "SIZE", "Bytes in one sample. Default: 4GiB.")
+    ] = None,
+    max_fields: Annotated[Text, _value(_LIMITS, "--max-fields", "N", "Fields in one sample. Default: 10000.")] = None,
+    max_json_depth: Annotated[
+        Text, _value(_LIMITS, "--max-json-depth", "N", "Levels of nesting in JSON. Default: 64.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Convert images, arrays, tables or video into shards.
@@ -145,8 +166,7 @@ def convert(
         if value not in (None, False)
     }
     *sources, out = paths
-    if not sources:
-        raise UsageError("Give both a source and the folder to write: shardkit convert SOURCE... OUT")
+    _check_out(sources, out)
     if "numpy" not in sys.modules:  # OpenBLAS starts a spinning thread per core as it loads.
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
     try:
@@ -160,6 +180,19 @@ def convert(
         print_json(result.to_json())
     else:
         _print_result(result)
+
+
+def _check_out(sources: list[str], out: str) -> None:
+    """OUT is whatever comes last, so a slip can make it a source or the second half of an option's value."""
+    if not sources:
+        raise UsageError("Give both a source and the folder to write: shardkit convert SOURCE... OUT")
+    if _NAMED.match(out) and all(map(_NAMED.match, sources)):
+        slip = "a source. Add the folder to write after it"
+    elif len(sources) > 1 and (_NAMED.match(out) or _NUMBERS.fullmatch(out)):
+        slip = "part of an option's value. Write values without spaces, as in --resize 224x224 or --fields a=x,b=y"
+    else:
+        return
+    raise UsageError(f"The last argument is OUT, but {out} looks like {slip}. For a folder of that name, give ./{out}.")
 
 
 def _print_result(result: "Result") -> None:

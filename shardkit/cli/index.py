@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardkit.cli.common import JsonFlag, counted, print_json, print_rows, shown
+from shardkit.cli.common import JsonFlag, print_json, print_rows, shown
 from shardkit.cli.info import field_rows
 from shardkit.errors import UsageError
+from shardkit.sources.names import counted
 
 if TYPE_CHECKING:
     from shardkit.formats.schema import Role
@@ -20,12 +21,18 @@ def index(
         typer.Argument(metavar="DATASET | SHARDS...", help="A dataset, or with -o files, folders, globs, brace lists."),
     ],
     out: Annotated[str | None, typer.Option("-o", "--out", metavar="DIR", help="Where the new index goes.")] = None,
-    image: Annotated[str | None, typer.Option(metavar="F,F", help="Fields to decode as images when read.")] = None,
-    mask: Annotated[str | None, typer.Option(metavar="F,F", help="Fields to decode as masks when read.")] = None,
-    workers: Annotated[int | None, typer.Option(metavar="N", min=1, help="Default: all usable cores.")] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="F,F", help="Fields to decode as images when read.")
+    ] = None,
+    mask: Annotated[list[str] | None, typer.Option(metavar="F,F", help="Fields to decode as masks when read.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Shards read at once. Default: all cores.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Rebuild a dataset's index, or index other people's tar or TFRecord shards where they lie.
+    """Rebuild a dataset's index, or index other people's shards.
+
+    With -o it reads tar or TFRecord shards from any tool where they lie, and writes only an index and a manifest.
 
     \b
     Examples:
@@ -50,8 +57,8 @@ def index(
         print_json({"datasets": [result.to_json() for result in results]})
 
 
-def _roles(image: str | None, mask: str | None) -> dict[str, "Role"]:
-    images, masks = ([] if names is None else [name.strip() for name in names.split(",")] for names in (image, mask))
+def _roles(image: list[str] | None, mask: list[str] | None) -> dict[str, "Role"]:
+    images, masks = ([name.strip() for names in given or () for name in names.split(",")] for given in (image, mask))
     if both := set(images) & set(masks):
         raise UsageError(f"{min(both)!r} is named in both --image and --mask. Give it one role.")
     return {name: "image" if name in images else "mask" for name in (*images, *masks)}

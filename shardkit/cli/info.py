@@ -1,19 +1,22 @@
 """`shardkit info`."""
 
 import json
+import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardkit.cli.common import JsonFlag, counted, print_json, print_rows, shown
+from shardkit.cli.common import JsonFlag, print_json, print_rows, shown
+from shardkit.sources.names import counted
 
 if TYPE_CHECKING:
     from shardkit.formats.schema import Field
     from shardkit.tools.info import Description
 
 _MOST_LISTED = 20
+_LONGEST_VALUE = 200
 
 
 def info(
@@ -94,7 +97,8 @@ def _as_flag(name: str, value: Any) -> str:
     name = name.replace("_", "-")
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
-    return f"--{name} {textwrap.shorten(_as_text(name, value), 200, placeholder=' ...')}"
+    text = _as_text(name, value)
+    return f"--{name} {shlex.quote(text[:_LONGEST_VALUE])}{'...' if len(text) > _LONGEST_VALUE else ''}"
 
 
 def _as_text(name: str, value: Any) -> str:

@@ -4,21 +4,24 @@ from typing import Annotated
 
 import typer
 
-from shardkit.cli.common import JsonFlag, counted, print_json
+from shardkit.cli.common import JsonFlag, print_json
+from shardkit.sources.names import counted
 
 
 def preview(
     dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A dataset, or the folder that holds its splits.")],
     out: Annotated[
-        str, typer.Option("-o", "--out", metavar="FILE", help="The .png or .jpg file to write or replace.")
+        str, typer.Option("-o", "--out", metavar="FILE", help="The .png or .jpg to write. Default: preview.png.")
     ] = "preview.png",
     samples: Annotated[
         int | None,
-        typer.Option(metavar="N", help="How many samples of each split, evenly spaced. By default a screenful."),
+        typer.Option(metavar="N", help="How many samples of each split, evenly spaced. Default: a screenful."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Draw stored samples on a contact sheet, with their names, labels, masks and points.
+    """Draw stored samples on a contact sheet.
+
+    Each is shown with its name, label, masks and points.
 
     \b
     Examples:

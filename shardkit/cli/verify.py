@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardkit.cli.common import JsonFlag, counted, print_json, shown
+from shardkit.cli.common import JsonFlag, print_json, shown
+from shardkit.sources.names import counted
 
 if TYPE_CHECKING:
     from shardkit.tools.verify import Report
@@ -16,7 +17,9 @@ def verify(
     dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A dataset, or the folder that holds its splits.")],
     as_json: JsonFlag = False,
 ) -> None:
-    """Check every byte of a dataset, and name each damaged, missing or foreign shard and each sample hit.
+    """Check every byte of a dataset.
+
+    It names each damaged, missing or foreign shard, and each sample hit. The exit status is then 1.
 
     \b
     Examples:

@@ -12,12 +12,12 @@ from shardkit.sources.folders import keep_kind, list_file, list_folder, main_kin
 from shardkit.sources.joins import join
 from shardkit.sources.kinds import kind_of
 from shardkit.sources.labels import assign_ids
-from shardkit.sources.names import natural_key, some, training_first
+from shardkit.sources.names import natural_key, some, suffix, training_first
 from shardkit.sources.options import SourceOptions, flag
 from shardkit.sources.protocol import Listing
 from shardkit.sources.python import list_python
 from shardkit.sources.samples import Found
-from shardkit.sources.shard_paths import expand_braces
+from shardkit.sources.shard_paths import expand_braces, is_pattern
 from shardkit.sources.shards import are_shards, list_shards
 from shardkit.sources.splitting import divide, split_keys
 from shardkit.sources.tables import list_metadata_folder, list_table_folder, list_tables
@@ -31,6 +31,7 @@ _APPLIES_TO = {
     "num_frames": "video",
     "max_frames": "video",
 }
+_ARCHIVES = (".zip", ".7z", ".rar", ".bz2", ".xz", ".zst")
 _MOST_NOTICES = 20
 
 
@@ -144,7 +145,11 @@ def _existing(given: list[str]) -> list[str]:
     paths = [path for one in given for path in (expand_braces(one) if is_web(one) else [one])]
     for path in paths:
         if not files.exists(path):
-            advice = "HTTP has no folders: give files, a brace list or a table." if is_web(path) else "Check the path."
+            advice = "Check the path."
+            if is_web(path):
+                advice = "HTTP has no folders: give files, a brace list or a table."
+            elif is_pattern(path):
+                advice = "Patterns are expanded only for shards. Give the folder, or let the shell expand it."
             raise StorageError(f"{path or repr(path)}: there is no such file or folder. {advice}")
     return paths
 
@@ -161,6 +166,8 @@ def _kind_of_file(path: str) -> str:
             file.seek(offset)
             if file.read(8) == b"\x89HDF\r\n\x1a\n":
                 return "hdf5"
+    if suffix(path) in _ARCHIVES:
+        raise DataError(f"{path}: this archive is not a source. Unpack it, and give the folder or file that it holds.")
     raise DataError(
         f"{path}: this kind of file is not a source. Give a folder, an image, a video, a NIfTI, npy, npz or HDF5 file, "
         "a table (CSV, TSV, JSON, JSON Lines, Parquet) or shards."

@@ -65,4 +65,5 @@ def some(items: Collection[object], most: int = 5) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    """Such as `1 shard` or `1,200 samples`."""
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"

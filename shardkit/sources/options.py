@@ -41,8 +41,6 @@ class SourceOptions:
     @classmethod
     def parse(cls, **raw: Any) -> "SourceOptions":
         """Options from command-line text or Python values. None stands for the default."""
-        if unknown := raw.keys() - _PARSERS.keys():
-            raise UsageError(f"There is no option {min(unknown)!r}. Source options are: {', '.join(_PARSERS)}.")
         options = cls(**{name: _PARSERS[name](value, flag(name)) for name, value in raw.items() if value is not None})
         for first, second in _EXCLUSIVE:
             if getattr(options, first) and getattr(options, second):

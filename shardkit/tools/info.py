@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkit.formats.manifest import MANIFEST, Manifest, read_manifest, splits_in
+from shardkit.sources.names import training_first
 from shardkit.storage.store import Store, open_store
 from shardkit.tools.reading_code import reading_code
 from shardkit.write.options import Options
@@ -30,7 +31,7 @@ def describe(path: str | os.PathLike[str]) -> dict[str, Description]:
     """By split, the training split first. The only key is "" where `path` is itself a dataset."""
     store = open_store(path)
     if store.size(MANIFEST) is None and store.size("") is None and (splits := splits_in(store)):
-        return {split: _describe(store.child(split)) for split in sorted(splits, key=lambda name: name != "train")}
+        return {split: _describe(store.child(split)) for split in training_first(splits)}
     return {"": _describe(store)}
 
 

@@ -1,17 +1,19 @@
 import inspect
 import os
+import re
 import subprocess
 import sys
 import time
 from importlib.metadata import version
 
 import pytest
+import typer
 from PIL import Image
 
 import shardkit
 from shardkit.cli import app
 from shardkit.cli.convert import convert as convert_command
-from shardkit.write.options import JOB_OPTIONS, PIXEL_OPTIONS, SOURCE_OPTIONS
+from shardkit.write.options import JOB_OPTIONS, PIXEL_OPTIONS, SOURCE_OPTIONS, Options
 from tests.cli.running import command, run, run_process
 from tests.write.folders import assert_holds, contents, pixels_of, write_images
 
@@ -25,6 +27,7 @@ def here(tmp_path, monkeypatch):
     (tmp_path / "theirs").mkdir()
     (tmp_path / "theirs" / "manifest.json").write_text('{"name": "a web app"}')
     (write_images(tmp_path / "broken", range(6)) / "dog" / "3.png").write_bytes(b"[red]not an image")
+    (tmp_path / "photos.zip").write_bytes(b"PK\5\6" + bytes(18))
     (tmp_path / "link").symlink_to(tmp_path / "photos")
     monkeypatch.chdir(tmp_path)
     return tmp_path
@@ -49,6 +52,11 @@ def here(tmp_path, monkeypatch):
         ("photos out --on-error ignore", 2, "Choose from: fail, skip"),
         ("photos out --like absent", 1, "no dataset here"),
         ("photos", 2, "SOURCE... OUT"),
+        ("image=photos mask=photos", 2, "mask=photos looks like a source"),
+        ("photos empty --resize 8 8", 2, "8 looks like part of an option's value"),
+        ("photos empty --fields a=image b=label", 2, "b=label looks like part of an option's value"),
+        ("photos/*/*.png out", 1, "Give the folder"),
+        ("photos.zip out", 1, "Unpack it"),
     ],
 )
 def test_bad_input_gets_one_message_and_changes_nothing(here, arguments, status, words):
@@ -57,6 +65,17 @@ def test_bad_input_gets_one_message_and_changes_nothing(here, arguments, status,
     assert (outcome.status, outcome.out) == (status, "")
     assert outcome.err.startswith("Error: ") and outcome.err.count("\n") == 1 and words in outcome.err
     assert contents(here) == before
+
+
+@pytest.mark.parametrize("arguments", ["photos 224", "photos size=8", "photos/cat photos/dog ./8", "a=photos ./b=c"])
+def test_out_may_look_like_a_value_where_no_slip_is_likely(here, arguments):
+    assert run("convert", *arguments.split(), "--workers", 1).status == 0
+    assert len(shardkit.open(arguments.split()[-1])) == 6
+
+
+def test_a_repeated_list_option_adds_up(here):
+    result = run("convert", "photos", "out", "--classes", "dog", "--classes", "cat", "--dry-run", "--json").json()
+    assert result["datasets"][0]["classes"] == ["dog", "cat"]
 
 
 def test_an_unknown_flag_gets_a_suggestion(here):
@@ -122,6 +141,17 @@ def test_every_option_has_a_flag():
 def test_each_command_has_examples_and_json(name):
     outcome = run(name, "--help")
     assert outcome.status == 0 and f"  shardkit {name} " in outcome.out and "--json" in outcome.out
+
+
+def test_the_list_of_commands_cuts_no_summary_short():
+    assert "..." not in run("--help").out.partition("Commands:")[2]
+
+
+def test_the_defaults_in_the_help_are_the_real_ones():
+    options = typer.main.get_command(app).commands["convert"].params
+    stated = {option.name: re.search(r"Default: (\w+)\.$", option.help) for option in options}
+    names = ("format", "seed", "encode", "on_error", "max_pixels", "max_sample_bytes", "max_fields", "max_json_depth")
+    assert Options.parse({name: stated[name][1] for name in names}) == Options.parse({})
 
 
 def test_help_imports_nothing_heavy():

@@ -27,6 +27,14 @@ def test_info_shows_the_dataset_and_its_splits(tmp_path):
     assert run("info", tmp_path / "out" / "val", "--json").json() == splits["val"]
 
 
+def test_the_recipe_quotes_values_and_shows_the_start_of_long_ones(tmp_path):
+    source = write_images(tmp_path / "photos", range(2), classes=("sea lion", "dog"))
+    convert(source, tmp_path / "two", classes="sea lion,dog")
+    assert "Recipe: --classes 'sea lion,dog'\n" in run("info", tmp_path / "two").out
+    convert(source, tmp_path / "many", classes=["dog", *(f"class{n}" for n in range(99)), "sea lion"])
+    assert "Recipe: --classes dog,class0,class1," in run("info", tmp_path / "many").out
+
+
 def test_info_explains_what_is_not_a_dataset(tmp_path):
     outcome = run("info", tmp_path / "absent")
     assert outcome.status == 1 and "no dataset here" in outcome.err

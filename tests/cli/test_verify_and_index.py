@@ -1,23 +1,11 @@
 import json
 
-import pytest
-
-from shardkit.cli import main
+from tests.cli.running import run
 from tests.formats.foreign import tar_bytes
 from tests.formats.samples import name_of, png, values_of, write_dataset
 
 
-@pytest.fixture
-def run(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as exit:
-            main(list(map(str, arguments)))
-        return exit.value.code, *capsys.readouterr()
-
-    return run
-
-
-def test_verify_then_rebuild(tmp_path, run):
+def test_verify_then_rebuild(tmp_path):
     shard = write_dataset(tmp_path, "tar", 12, 1).shards[0].name
     (tmp_path / "index.bin").unlink()
     status, out, _ = run("verify", tmp_path)
@@ -33,7 +21,7 @@ def test_verify_then_rebuild(tmp_path, run):
     assert len(json.loads(out)["datasets"][0]["problems"][0]["samples"]) == 12
 
 
-def test_index_in_place(tmp_path, run):
+def test_index_in_place(tmp_path):
     shard = tmp_path / "a.tar"
     shard.write_bytes(tar_bytes([("a.png", png(values_of(0)["image"]))]))
     assert "--image png" in run("index", shard, "-o", tmp_path / "idx")[2]
@@ -42,3 +30,11 @@ def test_index_in_place(tmp_path, run):
     for arguments in ([shard], [shard, shard], [tmp_path / "*.tar"], [shard, "-o", shard]):
         status, _, error = run("index", *arguments)
         assert status == 2 and "-o" in error
+
+
+def test_a_repeated_role_adds_up(tmp_path):
+    picture = png(values_of(0)["image"])
+    (tmp_path / "a.tar").write_bytes(tar_bytes([("a.left.png", picture), ("a.right.png", picture)]))
+    roles = "--image", "left.png", "--image", "right.png"
+    (dataset,) = run("index", tmp_path / "a.tar", "-o", tmp_path / "idx", *roles, "--json").json()["datasets"]
+    assert [field["role"] for field in dataset["fields"]] == ["image", "image"]

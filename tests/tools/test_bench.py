@@ -12,7 +12,7 @@ from PIL import Image
 
 import shardkit
 from shardkit.storage.page_cache import cached_share, evict
-from shardkit.tools.bench.dataset import Measurements, Trial
+from shardkit.tools.bench.dataset import Measurements, Trial, default_batch_size, find_dataset
 from shardkit.tools.bench.diagnosis import diagnose
 from shardkit.tools.bench.rates import Rate
 from tests.cli.running import run
@@ -93,6 +93,15 @@ def test_a_source_gets_a_forecast_of_its_converted_size(photos, tmp_path):
     assert forecast["size"] == pytest.approx(actual.size, rel=0.02)
     assert forecast["gain"] == pytest.approx(forecast["cold"]["samples_per_second"] / forecast["ordinary"])
     assert sorted(photos.rglob("*")) == before
+
+
+def test_a_small_dataset_is_measured_in_several_batches(tmp_path):
+    assert default_batch_size(shardkit.open(write_numbered(tmp_path, [100]))) == 8
+
+
+def test_a_source_with_another_tools_manifest_is_no_dataset(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"licence": "CC0"}')
+    assert find_dataset(str(tmp_path)) is None
 
 
 def test_wrong_input_gets_one_message(tmp_path):

@@ -1,5 +1,6 @@
 """Taking all measurements of one dataset within a time limit."""
 
+import math
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
@@ -8,13 +9,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from shardkit.errors import DataError
-from shardkit.formats.manifest import MANIFEST, WORK_FOLDER, read_manifest, splits_in
+from shardkit.formats.manifest import WORK_FOLDER, read_manifest, splits_in
 from shardkit.read.dataset import Dataset
 from shardkit.read.feed import Reading
 from shardkit.read.options import IOOptions, thread_count, wants_direct_io
 from shardkit.read.outputs import is_padded
 from shardkit.read.stored import StoredDataset
 from shardkit.sources.names import training_first
+from shardkit.sources.shard_paths import is_dataset
 from shardkit.storage.local import LocalStore
 from shardkit.storage.machine import available_memory, usable_cores
 from shardkit.storage.store import open_store
@@ -24,6 +26,7 @@ from shardkit.tools.bench.storage import storage_rate
 
 _SLICES = 14  # The time is shared out among at most this many measurements.
 _BATCH_SIZE = 256
+_FEWEST_BATCHES = 8  # With fewer, reading and converting hardly overlap.
 _LARGEST_BATCH = 64 << 20
 _LARGEST_COLD, _LARGEST_CACHED = 16 << 30, 1 << 30
 _MOST_SAMPLES = 2_000_000
@@ -65,7 +68,7 @@ def find_dataset(path: str) -> StoredDataset | None:
     store = open_store(path)
     if store.size("") is not None:
         return None
-    if store.size(MANIFEST) is None:
+    if not is_dataset(store):
         if splits := splits_in(store):
             store = store.child(next(iter(training_first(splits))))
         elif WORK_FOLDER not in store.entries():
@@ -86,7 +89,7 @@ def measure_dataset(
     runner = Runner(dataset)
     direct = wants_direct_io(IOOptions(), dataset.manifest.size, reads_runs=False)
     spread = _first(dataset, sum(shard.samples for shard in dataset.manifest.shards[:shards]))
-    batch_size = batch_size or default_batch_size(dataset, random.samples_per_second * share / 8)
+    batch_size = batch_size or default_batch_size(dataset, random.samples_per_second * share)
     cold = Setup(spread, batch_size, IOOptions(page_cache=not direct))
     # Reading long runs starts by fetching a whole window, so it gets no more data than arrives in its time.
     arriving = min(sequential.bytes_per_second * share, _LARGEST_CACHED, available_memory() / 4)
@@ -108,7 +111,8 @@ def measure_dataset(
         cached_rate = runner.rate(cached, share)
         counts = sorted({1, cores} - {thread_count(cached.io)})
         settings = {_threads(count): cached.with_io(threads=count) for count in counts}
-        settings['dtype="stored"'] = replace(cached, converts=False)
+        settings['dtype="stored"'] = stored = replace(cached, converts=False)
+        runner.rate(stored, share / 4)  # It has buffers of its own to pay for.
         trials += [Trial(setting, False, runner.rate(setup, share)) for setting, setup in settings.items()]
         announce("each stage by itself")
         stage_seconds = runner.stage_seconds(cached, share)
@@ -137,12 +141,17 @@ def first_shards(dataset: StoredDataset) -> tuple[int, Cache]:
     return shards, Cache([dataset.shard_path(number) for number in range(shards) if is_local])
 
 
-def default_batch_size(dataset: Dataset, affordable: float) -> int:
-    """The usual size, unless such a batch would be too large or too slow, or the samples cannot be stacked."""
+def default_batch_size(dataset: Dataset, affordable: float = math.inf) -> int:
+    """The usual size, unless samples cannot be stacked, or a run of `affordable` samples would have few batches."""
     fields = dataset.fields.values()
     if any(None in field.shape[is_padded(field) :] for field in fields):
         return 1
-    limit = max(1, min(_BATCH_SIZE, _LARGEST_BATCH // dataset._sample_bytes, int(affordable)))
+    limit = max(
+        1,
+        min(
+            _BATCH_SIZE, _LARGEST_BATCH // dataset._sample_bytes, int(min(affordable, len(dataset))) // _FEWEST_BATCHES
+        ),
+    )
     return 1 << limit.bit_length() - 1
 
 

@@ -89,7 +89,7 @@ def _explain(measured: Measurements, limit: str, costs: dict[str, float]) -> str
     if limit == "memory bandwidth":
         return "The storage is as fast as the cores can copy and check."
     work = "Decoding" if limit == "decoding" else "Converting to the batch's type and layout"
-    return f"{work} takes {costs[limit] / sum(costs.values()):.0%} of the time of the {measured.cores} cores."
+    return f"{work} takes {costs[limit] / sum(costs.values()):.0%} of the computing time."
 
 
 def _remedies(measured: Measurements, limit: str) -> list[str]:

@@ -75,7 +75,7 @@ def measure_source(
         while len(probes) < min(_PROBES, len(source)) and perf_counter() < began + seconds / 20:
             probes.append(_decoded(source.load(len(probes))))
     options = dict(given)
-    if len({shapes for shapes, _ in probes}) > 1 and not options.keys() & {"resize", "crop", "pad"}:
+    if len({shapes for shapes, _ in probes}) > 1 and not options.keys() & _FOR_PHOTOS.keys():
         options |= _FOR_PHOTOS
     origins = {source.origin(number) for number in range(len(source))}
     cache = Cache([path for path in sorted({*origins, *listing.paths}) if os.path.isfile(path)])
@@ -94,7 +94,7 @@ def measure_source(
         part = StoredDataset(store, read_manifest(store))
         announce("the Loader on that part")
         runner, (_, part_cache) = Runner(part), first_shards(part)
-        setup = Setup(part, batch_size or default_batch_size(part, len(part) / 8), IOOptions())
+        setup = Setup(part, batch_size or default_batch_size(part), IOOptions())
         cached, cold = runner.rate(setup, seconds / 10), runner.rate(setup, seconds / 10, part_cache)
     size, doubt = result.size * samples // result.samples, cache.doubt or part_cache.doubt
     return Forecast(samples, options, workers, ordinary, len(part), cold, cached, size, convert_seconds, doubt)
