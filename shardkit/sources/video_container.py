@@ -80,8 +80,13 @@ def packets(stream: Any, path: str) -> Iterator[Any]:
     """The stream's packets that hold data, in decoding order."""
     # In MPEG-TS every join of two pieces is flagged too, so there the decoder judges.
     flags_count = stream.container.format.name != "mpegts"
+    last = None
     for packet in stream.container.demux(stream):
         if packet.is_corrupt and flags_count:
             raise bad_video(path, "the video is cut short or damaged")
         if packet.size:
             yield packet
+            last = packet
+    # Y4M holds frames and nothing else, and FFmpeg passes over part of one without a word.
+    if stream.container.format.name == "yuv4mpegpipe" and last and last.pos + last.size < stream.container.size:
+        raise bad_video(path, "the video is cut short")

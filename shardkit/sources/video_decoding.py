@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError
+from shardkit.sources.video_clock import PROGRESSIVE, Clock
 from shardkit.sources.video_container import OpenFile, bad_video, opened_video, packets
 from shardkit.sources.video_sampling import Sampling, Timed
 
 # Here a packet is one frame and carries its timestamp, so frames can be chosen before any is decoded.
 _PLANNABLE_CODECS = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores"}
 _PLANNABLE_CONTAINERS = {"mov", "matroska", "mpegts", "flv"}
-_PROGRESSIVE = (0, 1)  # FFmpeg's field orders "unknown" and "progressive"
 _SHOWN, _KEY = 1, 2
 
 
@@ -44,25 +44,12 @@ def chosen_frames(source: OpenFile, sampling: Sampling) -> Iterator[Timed[Any]]:
 
 def _every_frame(source: OpenFile) -> Generator[Timed[Any], None, None]:
     with opened_video(source) as stream:
-        tick = stream.time_base
-        usual_step = 1 / float(stream.guessed_rate or stream.average_rate or 25)
-        # AVI stores no display times: FFmpeg's guesses are out of order where frames are reordered.
-        counted = stream.container.format.name == "avi" and stream.codec_context.has_b_frames
-        start, offset, time, step = None, 0.0, -usual_step, usual_step
+        clock = Clock(stream)
         for packet in chain(packets(stream, source.path), [None]):
+            if packet is not None:
+                clock.note(packet)
             for frame in _decode(stream, packet, source.path):
-                previous, time = time, time + step
-                if frame.pts is not None and not counted:
-                    # Recordings that were joined start their clocks again.
-                    if start is None or offset + _seconds(frame.pts - start, tick) < previous:
-                        start, offset = frame.pts, time
-                    time = offset + _seconds(frame.pts - start, tick)
-                step = usual_step if counted else _seconds(frame.duration or 0, tick) or usual_step
-                yield Timed(time, step, frame)
-
-
-def _seconds(ticks: int, tick: Any) -> float:
-    return ticks * tick.numerator / tick.denominator
+                yield clock.timed(frame)
 
 
 def _decode(stream: Any, packet: Any, path: str) -> list[Any]:
@@ -80,22 +67,25 @@ def _make_plan(source: OpenFile, sampling: Sampling) -> _Plan | None:
         if (
             decoder.codec.canonical_name not in _PLANNABLE_CODECS
             or stream.container.format.name.split(",")[0] not in _PLANNABLE_CONTAINERS
-            or decoder.field_order not in _PROGRESSIVE
+            or decoder.field_order not in PROGRESSIVE
         ):
             return None
-        tick, usual_step = stream.time_base, 1 / float(stream.guessed_rate or stream.average_rate or 25)
+        clock = Clock(stream)
         facts = array("q")
         for packet in packets(stream, source.path):
             if packet.pts is None:
                 return None
+            clock.note(packet)
             facts.extend((packet.pts, packet.duration or 0, _KEY * packet.is_keyframe + (not packet.is_discard)))
     stamps, durations, flags = np.array(facts, np.int64).reshape(-1, 3).T
     keys, shown = np.flatnonzero(flags & _KEY), np.flatnonzero(flags & _SHOWN)
-    if not len(shown) or not _is_orderly(stamps, keys):
+    if not len(shown) or clock.may_be_in_stored_order or not _is_orderly(stamps, keys):
         return None
     shown = shown[np.argsort(stamps[shown])]
-    times = (stamps - stamps[shown[0]]) * float(tick.numerator) / tick.denominator
-    last_duration = _seconds(int(durations[shown[-1]]), tick) or usual_step
+    times = clock.seconds((stamps - stamps[shown[0]]).astype(np.float64))
+    if np.diff(times[shown]).max(initial=0) > clock.longest_gap:
+        return None
+    last_duration = clock.duration(int(durations[shown[-1]]))
     listed = map(Timed, times[shown].tolist(), [last_duration] * len(shown), shown.tolist())
     chosen = list(sampling.choose(listed, float(times[shown[-1]])))
     needed = np.zeros(len(stamps), bool)

@@ -11,6 +11,8 @@ _SEGMENT = 0x18538067
 _ASF = bytes.fromhex("3026b2758e66cf11a6d900aa0062ce6c")
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip", b"styp")
 _TS_SYNC = b"GGG"
+_OGG = b"OggS"
+_LONGEST_OGG_PAGE = 65307
 
 
 def is_whole(file: IO[bytes]) -> bool:
@@ -26,6 +28,8 @@ def is_whole(file: IO[bytes]) -> bool:
     if head.startswith(_ASF):
         header = int.from_bytes(head[16:24], "little")
         return header < size and header + int.from_bytes(_read(file, header + 16, 8), "little") <= size
+    if head.startswith(_OGG):
+        return _ogg_is_whole(file, size)
     if head[0::188] == _TS_SYNC:
         return size % 188 == 0
     if head[4::192] == _TS_SYNC:
@@ -62,6 +66,13 @@ def _avi_is_whole(file: IO[bytes], size: int) -> bool:
             return False
         position += 8 + length + length % 2
     return True
+
+
+def _ogg_is_whole(file: IO[bytes], size: int) -> bool:
+    """Whether the last page to begin also ends."""
+    tail = _read(file, max(size - _LONGEST_OGG_PAGE, 0), _LONGEST_OGG_PAGE)
+    _, found, page = tail.rpartition(_OGG + b"\0")
+    return bool(found) and len(page) >= 22 and len(page) >= 22 + page[21] + sum(page[22 : 22 + page[21]])
 
 
 def _matroska_is_whole(file: IO[bytes], size: int) -> bool:

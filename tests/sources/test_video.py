@@ -101,6 +101,35 @@ def test_joined_recordings_play_one_after_the_other(videos, tmp_path):
     assert numbers(tmp_path / "v.ts", fps=1) == [0, 30, 60, 90, 20, 50, 80]
 
 
+@pytest.mark.parametrize("name", ["h264.ts", "mpeg2.mpg"])
+def test_a_leap_of_the_clock_between_joined_recordings_is_no_pause(videos, tmp_path, name):
+    later = write_video(tmp_path / name, range(18000, 18000 + COUNT), **KINDS[name])
+    later.write_bytes(videos[name].read_bytes() + later.read_bytes())
+    assert numbers(later, fps=1) == [0, 30, 60, 90, 20, 50, 80]
+    assert numbers(later, num_frames=4) == [0, 66, 32, 99]
+
+
+def test_a_long_pause_in_one_recording_is_kept(tmp_path):
+    assert numbers(write_video(tmp_path / "v.mkv", [0, 1, 450, 451]), fps=0.2) == [0, 1, 1, 2]
+
+
+@pytest.mark.parametrize(("source", "name"), [("h264.avi", "v.mp4"), ("h264.avi", "v.mkv"), ("mpeg4.avi", "v.mp4")])
+def test_a_copy_whose_timestamps_are_in_stored_order_keeps_its_length(videos, tmp_path, source, name):
+    with av.open(str(videos[source])) as original, av.open(str(tmp_path / name), "w") as copy:
+        stream = copy.add_stream_from_template(original.streams.video[0])
+        for number, packet in enumerate(packet for packet in original.demux() if packet.size):
+            packet.stream, packet.pts, packet.dts = stream, number, number
+            copy.mux(packet)
+    assert [time for time, _ in video(tmp_path / name).frames()] == pytest.approx(np.arange(COUNT) / 30, abs=0.001)
+    assert numbers(tmp_path / name, fps=10) == list(range(0, COUNT, 3))
+    assert numbers(tmp_path / name, num_frames=4) == [0, 33, 66, 99]
+
+
+def test_dropped_frames_of_an_avi_with_reordered_frames_take_their_time(tmp_path):
+    path = write_video(tmp_path / "v.avi", [*range(30), *range(30, 90, 3)], **KINDS["h264.avi"])
+    assert list(video(path).frames())[-1][0] == pytest.approx(87 / 30, abs=0.15)
+
+
 def test_frames_hidden_by_an_edit_list_are_not_chosen(videos, tmp_path):
     ffmpeg("-ss", 0.5, "-i", videos["closed.mp4"], "-c", "copy", tmp_path / "v.mp4")
     assert numbers(tmp_path / "v.mp4") == list(range(15, COUNT))
@@ -146,6 +175,15 @@ def test_a_cut_video_is_a_bad_sample(videos, tmp_path, name, sampling):
     (tmp_path / name).write_bytes(data[: len(data) * 2 // 3 | 1])
     with pytest.raises(BadSampleError, match=f"{name}: .*cut short"):
         numbers(tmp_path / name, **sampling)
+
+
+@pytest.mark.parametrize("name", ["v.ogv", "v.y4m"])
+def test_a_cut_inside_the_last_block_is_found_where_no_length_is_stated(videos, tmp_path, name):
+    ffmpeg("-i", videos["closed.mp4"], "-q:v", 10, path := tmp_path / name)
+    assert numbers(path) == list(range(COUNT))
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(BadSampleError, match=f"{name}: .*cut short"):
+        numbers(path)
 
 
 @pytest.mark.parametrize("name", ["h264.mkv", "streaming.mp4"])
