@@ -140,6 +140,27 @@ def test_flips_swap_pairs_only_when_they_mirror():
     assert 40 < sum(image_after(RandomFlip(0.2), seed=seed) is not PHOTO for seed in range(300)) < 80
 
 
+@pytest.mark.parametrize("transform", [RandomFlip(0), *GEOMETRIC])
+@pytest.mark.parametrize("count", [0, 2])
+def test_integer_points_come_out_as_one_type_whatever_is_drawn(transform, count):
+    points = transform({"image": PHOTO, "points": np.ones((count, 2), int)}, rng(0))["points"]
+    assert (points.dtype, points.shape) == (np.float32, (count, 2))
+
+
+def test_arguments_may_be_numpy_values():
+    flip = RandomFlip(np.float32(1), pairs=np.array([[0, 1]]))
+    assert flip({"image": PHOTO, "points": np.array([1, 2, 3, 4])}, rng(0))["points"].tolist() == [57, 4, 59, 2]
+    assert image_after(RandomCrop(np.array([44, 62]), padding=np.array([1, 2]))).shape == (44, 62, 3)
+    assert image_after(ColorJitter(np.zeros(2))).max() == 0
+
+
+@pytest.mark.parametrize("interpolation", ["bicubic", "lanczos"])
+def test_colour_jitter_takes_floats_that_resizing_carried_out_of_range(interpolation):
+    resized = image_after(Resize(57, interpolation), (PHOTO > 127).astype(float))
+    assert resized.max() > 1
+    assert distance(image_after(ColorJitter((0.5, 0.5)), resized), resized.clip(0, 1) / 2) < 1e-6
+
+
 def test_volumes_are_flipped_turned_cropped_and_resized_with_their_masks():
     ids = np.arange(4 * 5 * 6, dtype=np.int16).reshape(4, 5, 6)
     sample = described(scan=(ids[..., None].astype(np.float32), "image", "dhwc"), organs=(ids, "mask", "dhw"))

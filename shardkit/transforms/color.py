@@ -21,6 +21,7 @@ _ENHANCERS = {
     "saturation": ImageEnhance.Color,
 }
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_OVERSHOOT = 0.75  # Resizing floats can carry them past 0 and 1: by rounding, and at sharp edges by much more.
 
 
 @dataclass
@@ -62,7 +63,7 @@ def _check_pixels(layer: Layer, field: Any, steps: _Steps) -> None:
             f"ColorJitter cannot change {layer.name!r}: its pixels are already normalised. Convert with "
             "--dtype uint8 or --encode jpeg, and the Loader will normalise them after the transform."
         )
-    if pixels.dtype.kind not in "uf" or (pixels.dtype.kind == "f" and ((pixels < 0) | (pixels > 1)).any()):
+    if pixels.dtype.kind not in "uf" or (pixels.dtype.kind == "f" and (np.abs(pixels - 0.5) > 0.5 + _OVERSHOOT).any()):
         raise UsageError(
             f"ColorJitter needs unsigned integers or floats from 0 to 1, but {layer.name!r} is {pixels.dtype} from "
             f"{np.nanmin(pixels)} to {np.nanmax(pixels)}. Convert with --dtype uint8 or --encode jpeg."
@@ -98,7 +99,7 @@ def _jitter_bytes(pixels: Array, steps: _Steps) -> Array:
 def _jitter_floats(pixels: Array, steps: _Steps) -> Array:
     is_integer = pixels.dtype.kind == "u"
     white = np.iinfo(pixels.dtype).max if is_integer else 1
-    values = pixels.astype(np.promote_types(pixels.dtype, np.float32)) / white
+    values = np.clip(pixels.astype(np.promote_types(pixels.dtype, np.float32)) / white, 0, 1)
     for name, amount in steps:
         if name == "hue":
             values = _hue_shifted(values, amount)

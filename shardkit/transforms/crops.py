@@ -11,7 +11,7 @@ import numpy as np
 from shardkit.errors import UsageError, check_choice
 from shardkit.pixels.geometry import crop_offset, resized_size
 from shardkit.pixels.resize import INTERPOLATIONS, resize_box, resize_volume
-from shardkit.transforms.arguments import Size, checked_range, checked_size
+from shardkit.transforms.arguments import Size, checked_range, checked_size, plain
 from shardkit.transforms.scene import Array, Layer, Scene
 
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
@@ -70,8 +70,9 @@ class RandomCrop:
     def __post_init__(self) -> None:
         self.size = checked_size(self.size)
         check_choice("padding_mode", self.padding_mode, get_args(PaddingMode))
-        sides = list(self.padding) if isinstance(self.padding, Sequence) else [self.padding or 0]
-        if len(sides) not in (1, 2, 4) or not all(isinstance(side, Integral) and side >= 0 for side in sides):
+        padding = plain(self.padding)
+        sides = list(padding) if isinstance(padding, Sequence) else [padding or 0]
+        if len(sides) not in (1, 2, 4) or not all(isinstance(side, Integral) and int(side) >= 0 for side in sides):
             raise UsageError(f"padding cannot be {self.padding!r}. Give pixels, (x, y) or (left, top, right, bottom).")
         left, top, right, bottom = sides * (4 // len(sides))
         depth = left if len(sides) == 1 and (isinstance(self.size, int) or len(self.size) == 3) else 0

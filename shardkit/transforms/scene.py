@@ -98,7 +98,6 @@ class Scene:
             if not given.ndim or given.shape[-1] % 2:
                 raise UsageError(f"{self.owner} needs {name!r} as x, y pairs, (K, 2) or flat, but got {given.shape}.")
             shape = given.shape if given.ndim > 1 and given.shape[-1] == 2 else (*given.shape[:-1], -1, 2)
-            if given.size:
-                moved = points(given.astype(np.float64).reshape(shape)).reshape(given.shape)
-                result[name] = moved.astype(given.dtype if given.dtype.kind == "f" else np.float32)
+            moved = points(given.astype(np.float64).reshape(shape)).reshape(given.shape) if given.size else given
+            result[name] = moved.astype(given.dtype if given.dtype.kind == "f" else np.float32)
         return result

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import UsageError
-from shardkit.transforms.arguments import check_probability
+from shardkit.transforms.arguments import check_probability, plain
 from shardkit.transforms.scene import Array, Scene
 
 # Counted from the end of a size. In an array with channels, an axis is one further from the end.
@@ -26,15 +26,16 @@ class RandomFlip:
     def __post_init__(self) -> None:
         check_probability(self.p)
         _check_axes(self.axes, (1, 2, 3), "Give one or more of")
-        paired = [number for pair in self.pairs if isinstance(pair, Sequence) and len(pair) == 2 for number in pair]
-        if len(set(paired)) != 2 * len(self.pairs) or not all(isinstance(n, Integral) and n >= 0 for n in paired):
+        pairs = map(plain, self.pairs)
+        paired = [number for pair in pairs if isinstance(pair, Sequence) and len(pair) == 2 for number in pair]
+        if len(set(paired)) != 2 * len(self.pairs) or not all(isinstance(n, Integral) and int(n) >= 0 for n in paired):
             raise UsageError(f"pairs cannot be {self.pairs!r}. Give positions as in [(0, 1), (3, 4)], each only once.")
 
     def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         scene = Scene(sample, self)
         flipped = [axis for axis in _axes_in(scene, self.axes) if rng.random() < self.p]
         if not flipped:
-            return sample.copy()
+            return scene.moved(lambda layer: layer.pixels, lambda points: points)
 
         def move_points(points: Array) -> Array:
             for axis in set(flipped) - {_AXES["d"]}:
