@@ -20,6 +20,7 @@ class Clips(Windows):
         if not videos:
             raise UsageError("clips() needs a video field. Convert videos, or folders of frames with --frames.")
         times = [parent.fields[name] for video in videos if (name := f"{video.name}_times") in parent.fields]
+        times = [field for field in times if field.shape]
         length = whole_number("The clip length", length)
         self._stride, self._random = None if stride is None else whole_number("stride", stride), bool(random)
         super().__init__(parent, videos + times, (length,), self._stride, self._random, bool(drop_last))

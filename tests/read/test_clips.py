@@ -176,6 +176,13 @@ def test_padding_is_zero_and_has_its_length_beside_it(tmp_path, options, transfo
             assert not found[len(whole) :].any()
 
 
+@pytest.mark.parametrize("times", [2.5, "noon"])
+def test_one_value_named_video_times_is_not_cut(tmp_path, times):
+    clips = stored(tmp_path, [{**sample, "video_times": times} for sample in videos([6, 6])]).clips(4)
+    assert clips.fields["video_times"].shape == ()
+    assert list(next(iter(Loader(clips, 4)))["video_times"]) == [times] * 4
+
+
 def test_a_column_named_video_length_does_not_erase_frames(tmp_path):
     samples = [{**sample, "video_length": 2} for sample in videos([6, 6])]
     dataset = stored(tmp_path, samples, **DEFERRED)
