@@ -6,7 +6,8 @@ from shardkit.sources.table_files import TABLE_SUFFIXES
 from shardkit.sources.video import VIDEO_SUFFIXES
 
 _IMAGE_SUFFIXES = (
-    ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .gif .bmp .avif .heic .heif .tif .tiff .btf .ppm .pgm .pbm .pnm"
+    ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .gif .bmp .dib .tga .avif .heic .heif .jp2 .j2k .j2c .jpf .jpx "
+    ".tif .tiff .btf .ppm .pgm .pbm .pnm"
 )
 ONE_SAMPLE_KINDS = ("video", "nifti", "image", "npy", "npz")
 """Files that can each be one sample, in the order that settles a tie between them."""

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardkit.errors import BadSampleError, DataError, StorageError, UsageError
+from shardkit.pixels.content import _SIGNATURES, _UNSIGNED
 from shardkit.sources.names import natural_key
 from shardkit.sources.protocol import Video
 from tests.sources.making import contents, listed, names, notices, samples, touch, values
@@ -53,6 +54,12 @@ def test_other_files_are_counted_by_extension(tmp_path):
     listing = listed(touch(tmp_path, "a.jpg", "a.txt", "b.TXT", "notes/c.xml", "README"))
     assert names(listing) == ["a.jpg"]
     assert "4 other files: 2 .txt, 1 without extension, 1 .xml" in notices(listing)
+
+
+def test_every_type_of_image_that_can_be_decoded_is_listed(tmp_path):
+    suffixes = {*_SIGNATURES, *_UNSIGNED, "j2k"}
+    listing = listed(touch(tmp_path, *(f"a.{suffix}" for suffix in suffixes)))
+    assert {name[2:] for name in names(listing)} == suffixes
 
 
 def test_splits_share_classes_and_count_rows_from_zero(tmp_path):
