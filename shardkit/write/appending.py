@@ -7,19 +7,22 @@ from dataclasses import replace
 import numpy as np
 
 from shardkit.errors import DataError
-from shardkit.formats.index import column_name
+from shardkit.formats.index import RECORD_AT_POSITION
+from shardkit.formats.index_entries import entries_at
 from shardkit.formats.manifest import Manifest
 from shardkit.read.stored import StoredDataset
+from shardkit.sources.names import some
 from shardkit.sources.protocol import Source, Split
 from shardkit.storage.store import Int64s
 from shardkit.write.feed import Skip
-from shardkit.write.plan import DatasetPlan, Plan
+from shardkit.write.plan import DatasetPlan, Plan, earlier_indexes
 from shardkit.write.planning import new_plan, plan_dataset, recipe_for
-from shardkit.write.probing import Trial, TrialTask
+from shardkit.write.probing import Trial, TrialTask, content_of
 from shardkit.write.recipe import Recipe, codec_versions
 from shardkit.write.request import Request
 
 _COMPARED = 4
+_SMALLEST_KEPT_INDEX = 1 << 20
 
 
 def plan_append(request: Request) -> Plan | None:
@@ -30,12 +33,20 @@ def plan_append(request: Request) -> Plan | None:
             f"{output.store.locate()}: only one of the dataset and the source has splits. To add to one split, "
             "give its folder as OUT."
         )
+    _refuse_other_classes(request)
     stored = {name: StoredDataset(output.folder(name), manifest) for name, manifest in output.datasets.items()}
     # Splits drawn from one source share its rows, and a sample that is in any of them is not new.
     drawn = request.options.source.split or request.options.source.split_by
     new: dict[str, tuple[Int64s, Int64s]] = {}
     for group in [list(splits)] if drawn else [[name] for name in splits]:
         new |= _new_samples(request, group, [stored[name] for name in stored if drawn or name in group])
+    shares = dict(request.options.source.split or ())
+    missing = [name for name in shares if name not in stored]
+    if missing and any(len(new[name][0]) for name in shares if name in stored):
+        raise DataError(
+            f"{output.folder(missing[0]).locate()}: the split is missing, so its samples would pass for new and be "
+            "drawn into the others. Put it back, or convert everything again with --overwrite."
+        )
     datasets = [_plan_split(request, name, *new[name]) for name in splits if len(new[name][0])]
     if not datasets:
         return None
@@ -46,9 +57,14 @@ def plan_append(request: Request) -> Plan | None:
         if len(classes or ()) > len(manifest.classes or ()) and all(name != dataset.split for dataset in datasets):
             datasets.append(DatasetPlan(name, 0, 0, manifest.recipe, 0, 0, {}, [], []))  # It gets the new classes.
     touched = {dataset.split for dataset in datasets} & output.datasets.keys()
-    return replace(
-        new_plan(request, datasets), replaced={name: [output.datasets[name].index.name] for name in sorted(touched)}
-    )
+    replaced = {name: _spent_indexes(output.datasets[name]) for name in sorted(touched)}
+    return replace(new_plan(request, datasets), replaced=replaced)
+
+
+def _spent_indexes(manifest: Manifest) -> list[str]:
+    """A large index outlasts one append, because open readers on other hosts fetch its pages as they need them."""
+    is_read_whole = manifest.index.size < _SMALLEST_KEPT_INDEX
+    return earlier_indexes(manifest) + [manifest.index.name] * is_read_whole
 
 
 def part_of(split: Split, numbers: Iterable[int] | Int64s, rows: Iterable[int] | Int64s) -> Split:
@@ -93,7 +109,7 @@ def _new_samples(request: Request, group: list[str], datasets: list[StoredDatase
     rows = {name: request.listing.splits[name].rows[numbers[name]] for name in group}
     together = np.sort(np.concatenate(list(rows.values())))
     if len(together) and together[0] < first_free:
-        rows = {name: first_free + np.searchsorted(together, some) for name, some in rows.items()}
+        rows = {name: first_free + np.searchsorted(together, own) for name, own in rows.items()}
     return {name: (numbers[name], rows[name]) for name in group}
 
 
@@ -103,20 +119,38 @@ def _try(request: Request, manifest: Manifest, source: Source) -> list[Trial | S
 
 
 def _refuse_namesakes(request: Request, datasets: list[StoredDataset], known: Source) -> None:
-    """Another array's rows are also named 0, 1, 2: leaving them out as known would lose them in silence."""
-    manifest = datasets[0].manifest
+    """Another array's or table's rows are also named 0, 1, 2: leaving them out as known would lose them in silence."""
+    manifest, names = datasets[0].manifest, [known.name(number) for number in range(len(known))]
+    are_numbered = all(name.isdecimal() for name in names)
     same_codecs = all(write["codecs"] == codec_versions() for write in manifest.writes)
-    if not same_codecs or request.options.job.transform is not None:
-        return
-    stored = {
-        field.name: np.concatenate([dataset.index.read(column_name(field, "crc")) for dataset in datasets])
-        for field in manifest.fields
-        if all(dataset.index.has(field, "crc") for dataset in datasets)
-    }
-    trials = [trial for trial in _try(request, manifest, known) if not isinstance(trial, Skip)] if stored else []
-    alike = [all(np.isin(trial.checksums.get(name, []), stored[name]).all() for name in stored) for trial in trials]
-    if alike and not any(alike):
+    if not are_numbered and (not same_codecs or request.options.job.transform is not None):
+        return  # The same files may well give other bytes.
+    stored: set[tuple[str, str]] = set()
+    for dataset in datasets:
+        positions = np.array([position for position, name in enumerate(dataset.names) if name in names], np.int64)
+        fields = dataset.manifest.fields
+        entries = entries_at(dataset.index, fields, dataset.index.numbers(RECORD_AT_POSITION, positions))
+        stored.update((entry.name, content_of(entry, fields)) for entry in entries)
+    trials = {at: trial for at, trial in enumerate(_try(request, manifest, known)) if not isinstance(trial, Skip)}
+    differing = [at for at, trial in trials.items() if (names[at], trial.content) not in stored]
+    # A file may have been edited. A number says nothing of its sample, and two arrays may share a blank row.
+    if differing and (are_numbered or len(differing) == len(trials)):
         raise DataError(
-            f"{known.origin(0)}: the dataset has other content under the name {known.name(0)!r}, and --append goes by "
-            "name. Convert this source to a dataset of its own with --like, and join the two with shardkit.concat."
+            f"{known.origin(differing[0])}: the dataset has other content under the name {names[differing[0]]!r}, and "
+            "--append goes by name. Convert this source to a dataset of its own with --like, and join the two with "
+            "shardkit.concat."
         )
+
+
+def _refuse_other_classes(request: Request) -> None:
+    classes = tuple(request.listing.classes or ())
+    for name, manifest in request.output.datasets.items():
+        stored = manifest.classes or ()
+        has_labels = any(field.name == "label" for field in manifest.fields)
+        if has_labels and classes and (not stored or classes[: len(stored)] != stored):
+            before = f"stand for {some(stored)}" if stored else "are plain numbers"
+            raise DataError(
+                f"{request.output.folder(name).locate()}: its labels {before}, and the source's stand for "
+                f"{some(classes)}, so one label would mean two things. Give the source the dataset's kind of label, "
+                "or convert everything again with --overwrite."
+            )

@@ -30,6 +30,9 @@ def changes_since_plan(plan: Plan, request: Request) -> list[str]:
     changes = changes_since(plan.inputs(), request)
     if plan.append != request.appending:
         changes.append(f"--append was {'on' if plan.append else 'off'}")
+    if plan.append:  # Its plan holds only what these datasets lacked.
+        lost = sorted(plan.replaced.keys() - request.output.datasets.keys())
+        changes += [f"the dataset in {request.output.folder(split).locate()} is gone" for split in lost]
     versions = codec_versions()
     return changes + [
         f"{name} was {plan.codecs.get(name, 'absent')} and is now {versions.get(name, 'absent')}"

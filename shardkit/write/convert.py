@@ -40,6 +40,7 @@ def convert(source: Any, out: str | os.PathLike[str], **options: Any) -> Result:
     with closing(request.pool), closing(INFLATED), lock as output.confirm_lock:
         if Output.survey(store, job.overwrite) != output:
             raise StorageError(f"{store.locate()}: another conversion has just written here. Run the command again.")
+        output.refuse_nested_plan()
         if not job.dry_run:
             output.delete_partial_files()
         return _resume(request, output.plan) if output.plan else _start(request)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from shardkit.errors import DataError, ShardkitError, StorageError
-from shardkit.formats.manifest import write_manifest
+from shardkit.formats.manifest import Manifest, write_manifest
 from shardkit.storage.sizes import format_size
 from shardkit.write.appending import part_of
 from shardkit.write.committing import write_index
@@ -95,6 +95,8 @@ class Job:
         for dataset in self._open:
             earlier = output.datasets.get(dataset.split) if plan.append else None
             manifests[dataset.split] = write_index(output.folder(dataset.split), plan, dataset, earlier)
+            if earlier:
+                self._note_lacking_fields(earlier, manifests[dataset.split])
         if len(manifests) == len(plan.datasets) and not any(manifest.samples for manifest in manifests.values()):
             output.close_plan()
             raise DataError(
@@ -104,6 +106,11 @@ class Job:
         for split, manifest in manifests.items():
             write_manifest(output.folder(split), manifest)
             output.datasets[split] = manifest
+
+    def _note_lacking_fields(self, earlier: Manifest, grown: Manifest) -> None:
+        pairs = zip(earlier.fields, grown.fields, strict=True)
+        if lacking := [now.name for before, now in pairs if now.optional and not before.optional]:
+            self._request.notices.add(f"Some new samples lack fields that all earlier ones have: {', '.join(lacking)}.")
 
     def _tidy_after_failure(self) -> None:
         """With no shard to keep, forget the plan too, so that the mended command needs no --overwrite."""

@@ -1,14 +1,17 @@
 """What OUT holds, and which of it is shardkit's to delete."""
 
+import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from shardkit.errors import DamagedError, DataError, UsageError, storage_errors
+from shardkit.errors import DamagedError, DataError, ShardkitError, UsageError, storage_errors
 from shardkit.formats.manifest import MANIFEST, WORK_FOLDER, Manifest, read_manifest, splits_in
-from shardkit.storage.store import TEMPORARY_NAME, Store
+from shardkit.storage.store import TEMPORARY_NAME, Store, open_store
+from shardkit.storage.urls import is_url, split_url
 from shardkit.write.lease import LOCK
 from shardkit.write.local_output import remove_if_empty
-from shardkit.write.plan import OWN_NAME, PLAN, Plan, generation_of, load_plan
+from shardkit.write.plan import OWN_NAME, PLAN, Plan, earlier_indexes, generation_of, load_plan
 
 _SYSTEM_FILES = {WORK_FOLDER, "lost+found", ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", ".gitignore"}
 
@@ -66,11 +69,39 @@ class Output:
             names = self.folder(split).entries()
             _refuse_other_data(self.folder(split), names if split else names.keys() & {MANIFEST})
 
+    def refuse_nested_plan(self) -> None:
+        """A plan rests on what its folders held, so none of them may change through another OUT until it is done."""
+        parent, name = self._place()
+        started = [split for split in self.datasets if split and self.folder(split).child(WORK_FOLDER).size(PLAN)]
+        others = [self.folder(split) for split in started]
+        with suppress(ShardkitError):  # The keys may reach no further than OUT.
+            if name and (plan := load_plan(above := open_store(parent))):
+                others += [above] * (name in (*plan.replaced, *(dataset.split for dataset in plan.datasets)))
+        if others:
+            raise DataError(
+                f"{self.store.locate()}: a conversion into {others[0].locate()} has not finished, and it writes to the "
+                f"same dataset. Finish it first or, to give it up, delete {others[0].locate(WORK_FOLDER)}."
+            )
+
+    def known_classes(self) -> tuple[str, ...] | None:
+        """Where OUT is one split, those of the splits beside it count too, so that a new class gets one id in all."""
+        classes = max((manifest.classes or () for manifest in self.datasets.values()), key=len)
+        own, (parent, name) = self.datasets.get(""), self._place()
+        if classes and name and own and own.writes and own.writes[0]["split"]:
+            with suppress(ShardkitError):
+                for split in splits_in(above := open_store(parent)):
+                    with suppress(ShardkitError):
+                        other = read_manifest(above.child(split))
+                        is_sibling = other.writes and other.writes[0]["split"] == split
+                        if is_sibling and (other.classes or ())[: len(classes)] == classes:
+                            classes = other.classes or ()
+        return classes or None
+
     def own_files(self) -> dict[str, list[str]]:
         """By folder, the shards and index of each dataset here."""
         files = {split: sorted(filter(OWN_NAME.fullmatch, self.folder(split).entries())) for split in self.wrecks}
         for split, manifest in self.datasets.items():
-            files[split] = [*(shard.name for shard in manifest.shards), manifest.index.name]
+            files[split] = [*(shard.name for shard in manifest.shards), manifest.index.name, *earlier_indexes(manifest)]
         return files
 
     def with_free_names(self, plan: Plan) -> Plan:
@@ -108,6 +139,11 @@ class Output:
                 store.abort_uploads(OWN_NAME.match)
             if split:
                 remove_if_empty(self.folder(split).child(WORK_FOLDER))
+
+    def _place(self) -> tuple[str, str]:
+        """The folder that holds OUT, and OUT's name in it, which is empty at the top."""
+        here = self.store.address()
+        return split_url(here) if is_url(here) else os.path.split(os.path.realpath(here))
 
     def _clear(self, split: str, names: Iterable[str]) -> None:
         folder = self.folder(split)

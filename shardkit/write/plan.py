@@ -47,14 +47,10 @@ class Plan:
 
     @property
     def index_name(self) -> str:
-        return f"index{self._mark}.bin"
-
-    @property
-    def _mark(self) -> str:
-        return f"-v{self.generation}" if self.generation > 1 else ""
+        return _index_name(self.generation)
 
     def shard_names(self, dataset: DatasetPlan) -> list[str]:
-        ending = f"-of-{dataset.shards:05d}{self._mark}.{CONTAINERS[self.options['format']].suffix}"
+        ending = f"-of-{dataset.shards:05d}{_mark(self.generation)}.{CONTAINERS[self.options['format']].suffix}"
         return [f"shard-{number:05d}{ending}" for number in range(dataset.shards)]
 
     def file_names(self, dataset: DatasetPlan) -> list[str]:
@@ -74,6 +70,19 @@ class Plan:
 
 def generation_of(manifest: Manifest) -> int:
     return manifest.writes[-1]["generation"] if manifest.writes else 1
+
+
+def earlier_indexes(manifest: Manifest) -> list[str]:
+    """The index that the last append replaced, which may still be there."""
+    return [_index_name(write["generation"]) for write in manifest.writes[-2:-1]]
+
+
+def _index_name(generation: int) -> str:
+    return f"index{_mark(generation)}.bin"
+
+
+def _mark(generation: int) -> str:
+    return f"-v{generation:d}" if generation > 1 else ""
 
 
 def save_plan(out: Store, plan: Plan) -> None:

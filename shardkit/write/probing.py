@@ -3,7 +3,7 @@
 import io
 import itertools
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, cast
@@ -13,6 +13,7 @@ import numpy as np
 from shardkit.errors import BadSampleError, ShardkitError
 from shardkit.formats.container import ShardWriter
 from shardkit.formats.containers import CONTAINERS
+from shardkit.formats.record import Entry
 from shardkit.formats.schema import Field
 from shardkit.sources.protocol import ImageFile, Sample, Video, Volume
 from shardkit.write.feed import Skip, Task
@@ -76,7 +77,7 @@ class Trial(NamedTuple):
 
     size: int
     shapes: dict[str, tuple[int, ...]]
-    checksums: dict[str, list[int]]
+    content: str
 
 
 @dataclass
@@ -119,7 +120,17 @@ class TrialTask(Task[list[Trial | Skip]]):
                 framing = placed.offsets[1] - placed.offsets[0] - placed.lengths[0] if len(placed.offsets) > 1 else 0
                 size += (video.expected_frames() - frames) * (sum(placed.lengths) // frames + framing)
                 shapes[name] = (video.expected_frames(), *shapes[name][1:])
-        return Trial(size, shapes, {name: payload.checksums for name, payload in record.payloads.items()})
+        return Trial(size, shapes, content_of(entry, self.recipe.fields))
+
+
+def content_of(entry: Entry, fields: Sequence[Field]) -> str:
+    """Equal for samples with equal values, wherever they lie and whether or not they came from an index."""
+    content: dict[str, Any] = {name: placement.checksums for name, placement in entry.placements.items()}
+    for field in fields:
+        if field.name in entry.values:
+            value = entry.values[field.name]
+            content[field.name] = np.array(value, field.dtype).tolist() if field.dtype else value
+    return repr(sorted(content.items()))
 
 
 class _Nowhere:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import joblib
+
 from shardkit.errors import DataError, UsageError
 from shardkit.formats.manifest import MANIFEST, Manifest, read_manifest, splits_in
 from shardkit.sources.listing import list_source
@@ -63,11 +65,9 @@ class Request:
         elif like:
             options = _options_like(like, given)
         if existing and (appending or (len(existing.writes) > 1 and not job.overwrite)):
-            known, may_add = (
-                max((manifest.classes or () for manifest in output.datasets.values()), key=len) or None,
-                True,
-            )
-        listing = list_source(source, options.source, known, may_add)
+            known, may_add = output.known_classes(), True
+        with joblib.parallel_config(n_jobs=job.workers) if job.workers else nullcontext():  # Shards are scanned here.
+            listing = list_source(source, options.source, known, may_add)
         refuse_overlap(output.store, listing.paths)
         if not (appending or like):
             options = replace(options, pixels=carried_options(options.pixels, given, listing))
@@ -148,5 +148,10 @@ def _options_of_append(output: Output, existing: Manifest, given: Mapping[str, A
         raise UsageError(
             f"{output.store.locate()}: the splits were drawn with --group-by, and an append could put one group in "
             "two of them. Convert everything again with --overwrite."
+        )
+    if "" in output.datasets and (options.source.split or options.source.split_by):
+        raise UsageError(
+            f"{output.store.locate()}: this split was drawn from one source with others, whose samples would pass for "
+            "new. Give the folder that holds the splits as OUT."
         )
     return options

@@ -315,3 +315,125 @@ def test_overwrite_spares_shards_that_the_source_only_indexes(photos, out, tmp_p
     with pytest.raises(UsageError, match="OUT holds the source"):
         convert(tmp_path / "half", out, overwrite=True)
     assert_holds(out, range(24))
+
+
+@pytest.mark.parametrize("options", [{}, {"transform": dict}])
+def test_append_refuses_a_second_table_even_if_it_starts_like_the_first(tmp_path, out, options):
+    table = tmp_path / "table.csv"
+    table.write_text("x,y\n0,a\n1.5,b\n")
+    convert(table, out, **options)
+    table.write_text("x,y\n0,a\n1.5,c\n2,d\n")
+    with pytest.raises(DataError, match="other content under the name '1'"):
+        convert(table, out, append=True, **options)
+    table.write_text("x,y\n0,a\n1.5,b\n2,d\n")
+    convert(table, out, append=True, **options)
+    assert list(shardkit.open(out).column("y")) == ["a", "b", "d"]
+
+
+def test_append_passes_over_an_edited_file(photos, out):
+    convert(photos, out)
+    shutil.copy(photos / "cat" / "2.png", photos / "cat" / "0.png")
+    convert(write_images(photos, [24]), out, append=True)
+    assert_holds(out, range(25))
+
+
+def test_append_never_turns_stored_numbers_into_class_ids(tmp_path, out):
+    table = tmp_path / "table.csv"
+    table.write_text("x,label\n1,1\n2,0\n")
+    convert(table, out)
+    before = contents(out)
+    table.write_text("x,label\n1,1\n2,0\n3,cat\n")
+    with pytest.raises(DataError, match="its labels are plain numbers, and the source's stand for 0, 1, cat"):
+        convert(table, out, append=True)
+    assert contents(out) == before
+
+
+def test_append_says_when_the_new_samples_lack_a_field(photos, out, tmp_path):
+    convert(photos, out)
+    unlabelled = write_images(tmp_path / "more", [30], classes=("",))
+    assert "all earlier ones have: label." in convert(unlabelled, out, append=True).notices[0]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_lost_shards_come_back_after_an_append_has_changed_the_draw(photos, out, workers):
+    convert(photos, out, split="train=0.5,val=0.5", shards=2)
+    convert(write_images(photos, range(24, 30)), out, append=True, shards=4)
+    whole = contents(out)
+    for lost in list(out.glob("*/shard-*")):
+        lost.unlink()
+    assert convert(photos, out, append=True, workers=workers).status == "repaired"
+    assert contents(out) == whole
+
+
+def test_a_split_is_not_written_through_two_outs_while_either_is_unfinished(tmp_path, out):
+    photos, more = tmp_path / "photos", write_images(tmp_path / "more", [8, 9])
+    write_images(photos / "train", range(4))
+    write_images(photos / "val", range(4, 8))
+    convert(photos, out)
+    for first, second in (((photos, out), (more, out / "val")), ((more, out / "val"), (photos, out))):
+        options = {"shards": 2, "overwrite" if first[1] == out else "append": True}
+        interrupted(*first, at="shard-00001", **options)
+        with pytest.raises(DataError, match="has not finished, and it writes to the same dataset"):
+            convert(*second, append=True)
+        convert(*first, **options)
+    assert_holds(out / "val", range(4, 10))
+
+
+def test_an_unfinished_append_does_not_pass_its_new_samples_for_a_deleted_split(tmp_path, out):
+    photos = tmp_path / "photos"
+    write_images(photos / "train", range(4))
+    write_images(photos / "val", range(4, 8))
+    convert(photos, out)
+    write_images(photos / "val", range(8, 12))
+    interrupted(photos, out, at="shard-00001", append=True, shards=2)
+    shutil.rmtree(out / "val")
+    convert(photos, out, append=True, shards=2)
+    assert_holds(out / "val", range(4, 12))
+
+
+@pytest.mark.parametrize("finished_before", [False, True])
+def test_a_glob_does_not_take_the_shards_of_an_unfinished_conversion(photos, out, tmp_path, finished_before):
+    if finished_before:
+        convert(photos, out)
+    interrupted(photos, out, shards=4, overwrite=True)
+    for take in (convert, lambda pattern, to: index_shards([pattern], to)):
+        with pytest.raises(DataError, match="has not finished"):
+            take(str(out / "*.tar"), tmp_path / "new")
+
+
+def test_a_reader_that_fetches_its_index_by_page_outlasts_an_append(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardkit.storage.remote._LARGEST_FETCHED_WHOLE", 0)
+    monkeypatch.setattr("shardkit.write.appending._SMALLEST_KEPT_INDEX", 0)
+    out, source = f"memory://{tmp_path.name}/out", [{"text": f"{number:01000}"} for number in range(52)]
+    convert(source[:50], out)
+    reader = shardkit.open(out)
+    convert(source[:51], out, append=True)
+    assert reader[0]["text"] == source[0]["text"]
+
+    def indexes():
+        return {name for name in open_store(out).entries() if name.startswith("index")}
+
+    convert(source, out, append=True)
+    assert indexes() == {"index-v2.bin", "index-v3.bin"}
+    convert(source, out, overwrite=True)
+    assert indexes() == {"index-v4.bin"}
+
+
+def test_append_draws_no_sample_of_a_split_that_was_moved_away_into_another(photos, out, tmp_path):
+    convert(photos, out, split="train=0.5,test=0.5")
+    (out / "test").rename(tmp_path / "held-out")
+    with pytest.raises(DataError, match="test: the split is missing"):
+        convert(write_images(photos, range(24, 30)), out, append=True)
+    with pytest.raises(UsageError, match="the folder that holds the splits"):
+        convert(photos, out / "train", append=True)
+    assert len(shardkit.open(out / "train")) == 12
+
+
+def test_splits_that_are_appended_to_one_by_one_agree_on_class_ids(out, tmp_path):
+    write_images(tmp_path / "photos" / "train", range(12))
+    write_images(tmp_path / "photos" / "val", range(12, 24))
+    convert(tmp_path / "photos", out)
+    convert(write_images(tmp_path / "a", [30], classes=("emu",)), out / "val", append=True)
+    convert(write_images(tmp_path / "b", [32, 33], classes=("ant", "emu")), out / "train", append=True)
+    assert shardkit.open(out / "val").column("label")[12:].tolist() == [2]
+    assert shardkit.open(out / "train").column("label")[12:].tolist() == [3, 2]
