@@ -19,6 +19,7 @@ from shardkit.pixels.decode import open_picture
 from shardkit.storage.checksum import crc32c
 
 WHOLE_RECORD = "__record__"
+_TAKEN_NAMES = (*RESERVED_NAMES, WHOLE_RECORD, "__index__")
 _LONGEST_INLINE = 256
 _LARGEST_HELD = 32 << 20  # Of a larger member only the start is looked at, unless it must be decoded.
 _INTEGER_SUFFIXES = ("cls", "cls2", "index", "inx", "id")
@@ -78,7 +79,7 @@ def read_foreign_samples(
 
 
 def _usable(name: str) -> str:
-    return name.lstrip("_") if name in RESERVED_NAMES or name == WHOLE_RECORD else name
+    return name.lstrip("_") if name in _TAKEN_NAMES else name
 
 
 def _member_item(stream: ShardInput, member: Member, field: str, roles: Mapping[str, Role]) -> Item:

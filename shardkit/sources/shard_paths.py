@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ _SHARD_NAME = re.compile(
     r".*(?:\.(?:tar|tgz|tfrecords?|tfrec|record)(?:-[^./]*\d[^./]*)?|-\d{5}-of-\d{5})(?:\.gz)?", re.I | re.DOTALL
 )
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_ONE_OF_A_SET = re.compile(r"(.*)-\d{5}-of-(\d{5})(\D.*|)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -74,7 +75,35 @@ def find_shards(patterns: Sequence[str]) -> list[Location]:
             shards += [Location(stores.setdefault(store.locate(), store), name) for store, name in found]
     if repeated := [path for path, count in Counter(shard.path for shard in shards).items() if count > 1]:
         raise UsageError(f"{repeated[0]}: the shard is given twice, which would repeat its samples. Give it once.")
+    _refuse_unfinished(shards)
     return shards
+
+
+def gaps_among(shards: Sequence[Location]) -> list[str]:
+    """Notices for sets such as `train-00003-of-00016` of which only a part is given."""
+    sets: defaultdict[tuple[str, ...], list[Location]] = defaultdict(list)
+    for shard in shards:
+        if match := _ONE_OF_A_SET.fullmatch(shard.name):
+            sets[shard.store.locate(), *match.groups()].append(shard)
+    return [
+        f"{given[0].path}: its name counts {int(count):,} shards, and the samples come from only {len(given):,}."
+        for (_, _, count, _), given in sets.items()
+        if len(given) < int(count)
+    ]
+
+
+def _refuse_unfinished(shards: Sequence[Location]) -> None:
+    """A glob would take a part of a dataset for the whole, or the old samples and the new together."""
+    for place, folder in {store.locate(): store for store, name in shards if name.startswith("shard-")}.items():
+        if is_web(place) or WORK_FOLDER not in folder.entries():
+            continue
+        listed = {shard.name for shard in read_manifest(folder).shards} if is_dataset(folder) else set()
+        if any(store.locate() == place and name not in listed for store, name in shards):
+            raise _unfinished(folder)
+
+
+def _unfinished(folder: Store) -> DataError:
+    return DataError(f"{folder.locate()}: the conversion has not finished. Run its command again to resume it.")
 
 
 def _split(path: str) -> tuple[str, str]:
@@ -114,7 +143,7 @@ def _shards_in(folder: Store) -> list[Location]:
         return shards_of(folder, manifest)
     entries = folder.entries()
     if WORK_FOLDER in entries:
-        raise DataError(f"{folder.locate()}: the conversion has not finished. Run its command again to resume it.")
+        raise _unfinished(folder)
     return _visible(folder, (name for name, size in entries.items() if size is not None and is_shard_name(name)))
 
 

@@ -1,15 +1,22 @@
 """Indexing shards by reading them, in parallel, each normally once."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+import multiprocessing
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import IO, Any, NamedTuple
 
-import joblib
 import numpy as np
+from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
+from joblib.parallel import get_active_backend
 
-from shardkit.errors import DamagedError, DataError, UsageError, storage_errors
+from shardkit.errors import DamagedError, DataError, ShardkitError, UsageError, storage_errors
 from shardkit.formats.foreign_fields import Survey, entry_of
 from shardkit.formats.foreign_reading import read_foreign_samples
 from shardkit.formats.index import Index
@@ -18,15 +25,19 @@ from shardkit.formats.manifest import ShardInfo, read_manifest
 from shardkit.formats.own_reading import MALFORMED, malformed_samples
 from shardkit.formats.scanning import Scheme, guess_scheme, open_shard
 from shardkit.formats.schema import Field, Role
-from shardkit.sources.shard_paths import Location
+from shardkit.sources.shard_paths import Location, gaps_among
 from shardkit.storage.machine import usable_cores
+from shardkit.storage.processes import exit_after_parent, interrupts_held, leave_interrupts_to_parent
 from shardkit.storage.store import ByteView, Int64s
+from shardkit.storage.urls import is_private
 
 Progress = Callable[[Callable[[], int]], AbstractContextManager[object]]
 """Shows, while it is entered, how many shards are done."""
 
 _SAMPLES_GUESSED_FROM = 64
 _WORTH_PROCESSES = 64 << 20
+_AHEAD_PER_WORKER = 4
+_KEYS_WATCHED = 100_000
 
 
 class ScannedShard(NamedTuple):
@@ -36,6 +47,8 @@ class ScannedShard(NamedTuple):
     survey: Survey
     piece: bytes | None
     """Its index, unless a sample did not fit the scheme."""
+    scattered: str | None
+    """A key whose members are not all adjacent."""
 
 
 @dataclass
@@ -64,6 +77,17 @@ class Scan:
         rows = np.concatenate([self.piece(number).read("row") for number in range(len(self.shards))])
         return rows if len(np.unique(rows)) == len(rows) else None
 
+    def notices(self) -> list[str]:
+        notices = gaps_among(self.locations)
+        if self.scheme.own and self.rows() is None:
+            notices.append("Source rows repeat among the shards, so samples are numbered anew.")
+        if shard := next((shard for shard in self.shards if shard.scattered is not None), None):
+            notices.append(
+                f"{shard.info.name}: the members of {shard.scattered!r} are not adjacent, so they make several samples "
+                "that each lack fields. Pack the shards again with `tar --sort=name`."
+            )
+        return notices + self.survey.notices()
+
     def classes(self) -> tuple[str, ...] | None:
         """The class names in the manifests that lie beside shardkit's own shards, which must match those shards."""
         listed: dict[str, tuple[ShardInfo, tuple[str, ...] | None]] = {}
@@ -83,7 +107,13 @@ class Scan:
                     f"{shard.info.name}: its dataset has other classes than the first, so the same label would stand "
                     "for two things. Convert it again with --like the first."
                 )
-        return found.pop() if found else None
+        classes = found.pop() if found else None
+        if classes and (unlisted := [shard.info.name for shard in self.shards if shard.info.name not in listed]):
+            raise DataError(
+                f"{unlisted[0]}: no manifest lists this shard, so its labels may stand for other classes than those "
+                "of the rest. Restore its manifest, or give it apart from them."
+            )
+        return classes
 
 
 def scan_shards(
@@ -137,8 +167,8 @@ def _scan_all(
 ) -> Scan:
     scan = Scan(scheme, locations, [], Survey(), spool, [0])
     spool.seek(0)
-    with progress(scan.shards.__len__):
-        for shard in _in_parallel(locations, scheme, roles, workers):
+    with progress(scan.shards.__len__), closing(_in_parallel(locations, scheme, roles, workers)) as shards:
+        for shard in shards:
             scan.survey.merge(shard.survey, shard.info.name)
             with storage_errors("the temporary index", "write"):
                 scan.bounds.append(scan.bounds[-1] + spool.write(shard.piece or b""))
@@ -148,18 +178,54 @@ def _scan_all(
 
 def _in_parallel(
     locations: Sequence[Location], scheme: Scheme, roles: Mapping[str, Role], workers: int | None
-) -> Iterator[ScannedShard]:
-    if workers is None:
-        size = sum(location.size or 0 for location in locations)
-        workers = usable_cores() if size >= _WORTH_PROCESSES else 1
-    with joblib.Parallel(min(workers, len(locations)), return_as="generator") as parallel:
-        yield from parallel(joblib.delayed(_scan_one)(location, scheme, roles) for location in locations)
+) -> Generator[ScannedShard]:
+    workers, scan = min(workers or _default_workers(locations), len(locations)), partial(_scan_one, scheme, roles)
+    if workers == 1 or multiprocessing.current_process().daemon or any(is_private(at.path) for at in locations):
+        yield from map(scan, locations)
+        return
+    # Not joblib.Parallel, whose processes stay after the call, and outlive a parent that is killed.
+    executor = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
+    try:
+        waiting = deque[Future[ScannedShard]]()
+        for location in locations:
+            with interrupts_held():
+                waiting.append(executor.submit(scan, location))
+            if len(waiting) > _AHEAD_PER_WORKER * workers:
+                yield _result_of(waiting.popleft())
+        yield from map(_result_of, waiting)
+    except BrokenProcessPool:
+        raise ShardkitError(
+            f"{locations[0].path}: a process died while reading these shards. If memory ran out, use fewer --workers."
+        ) from None
+    finally:
+        with interrupts_held():
+            executor.shutdown(wait=True, kill_workers=True)
 
 
-def _scan_one(location: Location, scheme: Scheme, roles: Mapping[str, Role]) -> ScannedShard:
+def _default_workers(locations: Sequence[Location]) -> int:
+    """The usable cores, or the `n_jobs` of an enclosing `joblib.parallel_config` if that is less."""
+    if sum(location.size or 0 for location in locations) < _WORTH_PROCESSES:
+        return 1
+    jobs, cores = get_active_backend()[1] or -1, usable_cores()
+    return min(jobs, cores) if jobs > 0 else max(cores + 1 + jobs, 1)
+
+
+def _start_worker(parent: int) -> None:
+    leave_interrupts_to_parent()
+    threading.Thread(target=exit_after_parent, args=(parent,), daemon=True).start()
+
+
+def _result_of(future: Future[ScannedShard]) -> ScannedShard:
+    while not wait([future], 0.2).done:  # With a timeout, because a signal that another thread receives ends no wait.
+        continue
+    return future.result()
+
+
+def _scan_one(scheme: Scheme, roles: Mapping[str, Role], location: Location) -> ScannedShard:
     (store, name), path = location, location.path
     _check_alike(path, guess_scheme(store, name, {}, 1), scheme)
     survey, builder, piece, count, fits = Survey(), IndexBuilder(scheme.fields), io.BytesIO(), 0, True
+    scattered, fields_by_key = None, dict[str, frozenset[str]]()
     with open_shard(store, name) as (stream, container):
         if scheme.own:
             with malformed_samples(stream):
@@ -170,11 +236,14 @@ def _scan_one(location: Location, scheme: Scheme, roles: Mapping[str, Role]) -> 
         else:
             for sample in read_foreign_samples(stream, container, roles):
                 survey.add(sample, path)
+                if container == "tar" and scattered is None and count < _KEYS_WATCHED:
+                    earlier = fields_by_key.setdefault(sample.name, frozenset(sample.items))
+                    scattered = sample.name if earlier.isdisjoint(sample.items) else None
                 fits = fits and _succeeds(builder.add, entry_of(sample, scheme.fields, count))
                 count += 1
             fits = fits and _succeeds(builder.write, piece, {})
     info = ShardInfo(path, stream.position, stream.checksum, count)
-    return ScannedShard(info, stream.size is None, survey, piece.getvalue() if fits else None)
+    return ScannedShard(info, stream.size is None, survey, piece.getvalue() if fits else None, scattered)
 
 
 def _succeeds(step: Callable[..., None], *arguments: Any) -> bool:

@@ -139,6 +139,7 @@ def _scanned_part(patterns: Sequence[str], found: Found, options: SourceOptions)
     with tempfile.TemporaryFile() as spool:
         scan = scan_shards(locations, {}, spool)
         indexes, rows = [scan.piece(number) for number in range(len(locations))], scan.rows()
+        found.notices += scan.notices()
     infos = [shard.info for shard in scan.shards]
     shards = [
         ShardFile(location, shard.info.size, shard.info.checksum, shard.compressed)
@@ -146,14 +147,23 @@ def _scanned_part(patterns: Sequence[str], found: Found, options: SourceOptions)
     ]
     _note(found, scan.classes(), scan.scheme.fields, infos)
     found.paths += [store.address(name) for store, name in locations]
-    found.notices += scan.survey.notices()
     counts = [info.samples for info in infos]
     part = _part(indexes, scan.scheme.fields, shards, counts, options)
     _mark_pictures(part, scan.survey.pictures())
     if sum(shard.size for shard in shards if shard.compressed) > _LARGEST_SHUFFLED_GZIP:
         part = replace(part, chunks=np.repeat(np.arange(len(counts)), counts))
         found.notices.append(f"{found.where}: large gzip shards are shuffled whole. Convert OUT again to mix samples.")
+    if rows is None and scan.scheme.own:
+        rows = _rows_by_folder(locations, indexes)
     return part if rows is None else _in_row_order(part, rows)
+
+
+def _rows_by_folder(locations: Sequence[Location], indexes: Sequence[Index]) -> Numbers:
+    """New rows for the shards of several datasets: each dataset in its own order, one after another."""
+    numbers: dict[str, int] = {}
+    folders = [numbers.setdefault(store.locate(), len(numbers)) for store, _ in locations]
+    rows = [index.read("row") for index in indexes]
+    return np.argsort(np.lexsort((np.concatenate(rows), np.repeat(folders, [len(some) for some in rows]))))
 
 
 def _note(found: Found, classes: Sequence[str] | None, fields: Sequence[Field], shards: Sequence[ShardInfo]) -> None:

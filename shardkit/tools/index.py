@@ -20,6 +20,7 @@ from shardkit.formats.manifest import (
     IndexInfo,
     Manifest,
     read_manifest,
+    splits_in,
     store_of_shards,
     write_manifest,
 )
@@ -131,6 +132,10 @@ def _earlier_index(store: Store) -> str | None:
     if WORK_FOLDER in entries:
         raise UsageError(f"{store.locate()}: a conversion into it has not finished. Give -o another directory.")
     if MANIFEST not in entries:
+        if any(is_dataset(store.child(name)) for name in splits_in(store)):
+            raise UsageError(
+                f"{store.locate()}: this holds datasets, which an index here would hide. Give -o another directory."
+            )
         inner = (name for folder, size in entries.items() if size is None for name in store.child(folder).entries())
         if any(kind_of(name) in ("image", "video") for name in chain(entries, inner)):
             raise UsageError(
@@ -160,10 +165,8 @@ def _check_roles(scheme: Scheme, roles: Mapping[str, Role]) -> None:
 
 
 def _notices(scan: Scan) -> list[str]:
-    if scan.scheme.own:
-        return [] if scan.rows() is not None else ["Source rows repeat among the shards, so samples are numbered anew."]
     hints = [f"The field {name!r} holds images. To decode them, add --image {name}." for name in scan.survey.pictures()]
-    return scan.survey.notices() + hints
+    return scan.notices() + hints
 
 
 def _name_from(store: Store, path: str) -> str:

@@ -2,13 +2,14 @@ import gzip
 import io
 import pickle
 
+import joblib
 import numpy as np
 import pytest
 from PIL import Image
 
 import shardkit
 from shardkit.errors import DataError, UsageError
-from shardkit.sources import shard_files, shards
+from shardkit.sources import shard_files, shard_scan, shards
 from shardkit.sources.listing import list_source
 from shardkit.sources.options import SourceOptions
 from shardkit.tools.index import index_shards, rebuild_indexes
@@ -217,3 +218,27 @@ def test_a_part_of_the_source_pickles_alone_and_loads_elsewhere(tmp_path):
     part = pickle.dumps(source.take(np.array([4])))
     assert len(part) < len(pickle.dumps(source)) / 4
     assert pickle.loads(part).load(0)["pkl"] == values_of(4)["pkl"]
+
+
+def test_scanning_keeps_to_the_workers_given_under_any_enclosing_backend(tmp_path, monkeypatch):
+    for number in range(3):
+        (tmp_path / f"{number}.tar").write_bytes(tar_bytes([(f"{number}.cls", b"%d" % number)]))
+    started, executor = [], shard_scan.ProcessPoolExecutor
+    monkeypatch.setattr(shard_scan, "_WORTH_PROCESSES", 0)
+    monkeypatch.setattr(shard_scan, "usable_cores", lambda: 8)
+    monkeypatch.setattr(shard_scan, "ProcessPoolExecutor", lambda n, **rest: started.append(n) or executor(n, **rest))
+    for workers in (1, 2):
+        with joblib.parallel_config("multiprocessing"):
+            shardkit.convert(f"{tmp_path}/*.tar", tmp_path / f"out{workers}", workers=workers)
+        assert shardkit.open(tmp_path / f"out{workers}").column("cls").tolist() == [0, 1, 2]
+    assert started == [2]
+
+
+def test_datasets_given_together_keep_their_order_and_need_their_manifests_for_classes(tmp_path):
+    sources = [tmp_path / "b", tmp_path / "a"]
+    for first, path in zip((0, 9), sources, strict=True):
+        convert([{"x": first + number, "label": "cat"} for number in range(9)], path, shards=2)
+    assert convert(sources, tmp_path / "both").column("x").tolist() == list(range(18))
+    (tmp_path / "a" / "manifest.json").unlink()
+    with pytest.raises(DataError, match="no manifest lists this shard"):
+        convert(sources, tmp_path / "again")

@@ -15,6 +15,7 @@ from shardkit.tools.index import index_shards, rebuild_indexes
 from shardkit.tools.verify import verify
 from tests.formats.foreign import example_bytes, npy_bytes, tar_bytes, tfrecord_bytes
 from tests.formats.samples import FIELDS, assert_same, name_of, png, values_of, write_dataset
+from tests.write.folders import workers_of
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
 
@@ -193,10 +194,37 @@ def test_workers_change_no_byte_and_the_index_moves_with_its_shards(tmp_path):
     (home := tmp_path / "home").mkdir()
     dataset, _ = indexed(home, [tar_bytes([(f"{n}.cls", b"%d" % n), (f"{n}.bin", b"x")]) for n in range(11)])
     index_shards([str(home / "s{0..10}.tar")], home / "two", workers=2)
-    assert files_in(home / "two") == files_in(home / "idx")
+    assert files_in(home / "two") == files_in(home / "idx") and not workers_of()
     shutil.move(home, tmp_path / "moved")
     assert column(shardkit.open(tmp_path / "moved/idx"), "bin") == [b"x"] * 11
     assert dataset.column("cls").tolist() == list(range(11))
+
+
+def test_members_that_are_not_adjacent_get_a_notice_and_repeated_keys_do_not(tmp_path):
+    _, notices = indexed(tmp_path, [tar_bytes([("a.txt", b"x"), ("b.txt", b"y"), ("a.cls", b"1"), ("b.cls", b"2")])])
+    assert len(notices) == 1 and "'a' are not adjacent" in notices[0]
+    assert not indexed(tmp_path, [tar_bytes([("a.txt", b"x"), ("b.txt", b"y"), ("a.txt", b"z")])])[1]
+
+
+def test_a_field_cannot_take_the_name_of_a_batchs_positions(tmp_path):
+    dataset, _ = indexed(tmp_path, [tar_bytes([("a.__index__", b"x")])])
+    assert dict(dataset[0]) == {"index__": b"x"}
+
+
+def test_a_part_of_a_numbered_set_gets_a_notice(tmp_path):
+    for number in range(3):
+        (tmp_path / f"s-0000{number}-of-00003.tar").write_bytes(tar_bytes([(f"{number}.cls", b"1")]))
+    assert not index_shards([f"{tmp_path}/s-*"], tmp_path / "idx").notices
+    (tmp_path / "s-00001-of-00003.tar").unlink()
+    [notice] = index_shards([f"{tmp_path}/s-*"], tmp_path / "idx").notices
+    assert "counts 3 shards, and the samples come from only 2" in notice
+    assert notice in shardkit.convert(f"{tmp_path}/s-*", tmp_path / "out", workers=1).notices
+
+
+def test_a_folder_of_splits_is_not_hidden_by_an_index(tmp_path):
+    shardkit.convert([{"x": number} for number in range(4)], tmp_path, split="train=0.5,val=0.5", workers=1)
+    with pytest.raises(UsageError, match="holds datasets"):
+        index_shards([str(tmp_path / "train")], tmp_path)
 
 
 def test_patterns(tmp_path):
