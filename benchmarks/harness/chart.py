@@ -22,12 +22,12 @@ _OURS, _OTHERS = "#1f6feb", "#9aa4af"
 
 def draw_chart(results: Sequence[Result], path: Path) -> bool:
     """False if none of the charted benchmarks has been run."""
-    from matplotlib.figure import Figure
-
     by_name = {result["name"]: result for result in results}
     panels = [(by_name[name], condition) for name, condition in _PANELS if name in by_name]
     if not panels:
         return False
+    from matplotlib.figure import Figure
+
     lines = -(-len(panels) // 2)
     figure = Figure(figsize=(13, 4 * lines), layout="constrained")
     for place, (result, condition) in enumerate(panels, 1):
