@@ -198,9 +198,7 @@ def _check_out(sources: list[str], out: str) -> None:
 def _print_result(result: "Result") -> None:
     from shardkit.storage.sizes import format_size
 
-    if result.status == "unchanged":
-        print("Already complete: nothing to do.")
-    else:
+    if result.status != "unchanged":  # A notice has said so.
         print(f"{_VERBS[result.status]} {counted(result.written, 'sample')}.")
     for dataset in result.datasets:
         size = ("about " if result.status == "planned" else "") + format_size(dataset.size)

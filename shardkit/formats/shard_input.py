@@ -43,11 +43,12 @@ class ShardInput:
             return data
         raise self.damaged(f"it is cut short in {what}")
 
-    def checksum_of(self, count: int, what: str, previous: int = 0) -> int:
+    def checksum_of(self, count: int, what: str) -> int:
         """Pass over `count` bytes without holding them, and return their CRC32C."""
+        checksum = 0
         for data in self.steps(count, what):
-            previous = crc32c(data, previous)
-        return previous
+            checksum = crc32c(data, checksum)
+        return checksum
 
     def steps(self, count: int, what: str) -> Iterator[bytes]:
         if self.size is not None and self.position + count > self.size:

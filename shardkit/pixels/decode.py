@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError
@@ -18,29 +17,16 @@ _VALUES_PER_PIXEL = 16  # All pages and bands of a file together may hold this m
 _PILLOW_PLUGINS = {"webp": "WebP", "gif": "Gif", "bmp": "Bmp", "avif": "Avif", "dib": "Dib", "tga": "Tga"}
 
 
-class Header(NamedTuple):
-    """What decoding will give."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-
-def decode_image(data: bytes, color: str | None = None, max_pixels: int | None = MAX_PIXELS) -> NDArray[Any]:
-    """Upright (H, W, C), or (D, H, W, C) from several pages. `color` defaults to "rgb" for 8-bit pictures."""
-    picture = open_picture(data, max_pixels)
-    return picture.pixels(color or picture.default_color)
+def decode_image(data: bytes) -> NDArray[Any]:
+    """Upright (H, W, C), or (D, H, W, C) from several pages. 8-bit pictures come as RGB."""
+    picture = open_picture(data)
+    return picture.pixels(picture.default_color)
 
 
-def decode_mask(data: bytes, max_pixels: int | None = MAX_PIXELS) -> NDArray[Any]:
-    """Upright (H, W) or (D, H, W) ids: palette indices, grey levels, or 0 and 1."""
-    return open_picture(data, max_pixels).ids()
-
-
-def read_header(data: bytes, color: str | None = None, mask: bool = False) -> Header:
-    """The shape and type that `decode_image` or `decode_mask` gives, from a whole file, without decoding it."""
+def decoded_shape(data: bytes) -> tuple[int, ...]:
+    """The shape that `decode_image` gives, without decoding."""
     picture = open_picture(data, None)
-    channels = () if mask else (channels_of(color or picture.default_color, picture.channels),)
-    return Header((*picture.size, *channels), picture.dtype)
+    return (*picture.size, channels_of(picture.default_color, picture.channels))
 
 
 def open_picture(data: bytes, max_pixels: int | None = MAX_PIXELS) -> Picture:

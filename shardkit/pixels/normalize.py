@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+"""Means, then standard deviations."""
+
 _BLOCK = 1 << 15  # Values at a time, so that the temporary arrays stay in the processor's cache.
 _MOST_TABLE_ENTRIES = 1 << 20
 

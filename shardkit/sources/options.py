@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from dataclasses import fields as dataclass_fields
+from fractions import Fraction
 from typing import Any
 
 from shardkit.errors import UsageError, redact
@@ -51,7 +52,7 @@ class SourceOptions:
 
     def to_json(self) -> dict[str, Any]:
         """JSON values that `parse` turns back into these options, less the credentials of any URL."""
-        values = {field.name: _as_lists(getattr(self, field.name)) for field in dataclass_fields(self)}
+        values = {field.name: as_lists(getattr(self, field.name)) for field in dataclass_fields(self)}
         return {**values, "root": self.root and redact(self.root)}
 
     def spelled_as(self, known: Collection[str]) -> "SourceOptions":
@@ -88,8 +89,8 @@ def is_folder_name(name: str) -> bool:
     return 0 < len(os.fsencode(name)) < 256 and name[0] != "." and not any(mark in name for mark in "/\\\0")
 
 
-def _as_lists(value: Any) -> Any:
-    return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
+def as_lists(value: Any) -> Any:
+    return [as_lists(item) for item in value] if isinstance(value, tuple) else value
 
 
 def _switch(value: Any, option: str) -> bool:
@@ -104,20 +105,21 @@ def _text(value: Any, option: str) -> str:
     return os.fsdecode(value)
 
 
-def _whole_number(value: Any, option: str, least: int = 1) -> int:
+def parse_count(value: Any, option: str, least: int = 1, most: int | None = None) -> int:
     text = str(value).strip()
-    if not text.isdecimal() or int(text) < least:
-        raise UsageError(f"{option} cannot be {value!r}. Give a whole number, {least} or more.")
+    if not text.isdecimal() or int(text) < least or (most is not None and int(text) > most):
+        allowed = f"{least} or more" if most is None else f"{least} to {most:,}"
+        raise UsageError(f"{option} cannot be {value!r}. Give a whole number, {allowed}.")
     return int(text)
 
 
-def _positive_number(value: Any, option: str) -> float:
+def _rate(value: Any, option: str) -> float:
     try:
-        number = float(value)
-    except (TypeError, ValueError):
+        number = float(Fraction(value) if isinstance(value, str) and "/" in value else value)
+    except (TypeError, ValueError, ArithmeticError):
         number = math.nan
     if not 0 < number < math.inf:
-        raise UsageError(f"{option} cannot be {value!r}. Give a number above 0.")
+        raise UsageError(f"{option} cannot be {value!r}. Give a number above 0, such as 4 or 30000/1001.")
     return number
 
 
@@ -212,12 +214,12 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "split": _shares,
     "split_by": _text,
     "group_by": _text,
-    "seed": lambda value, option: _whole_number(value, option, least=0),
-    "fps": _positive_number,
-    "num_frames": _whole_number,
-    "max_frames": _whole_number,
+    "seed": lambda value, option: parse_count(value, option, least=0),
+    "fps": _rate,
+    "num_frames": parse_count,
+    "max_frames": parse_count,
     "max_sample_bytes": parse_size,
-    "max_fields": _whole_number,
-    "max_json_depth": _whole_number,
+    "max_fields": parse_count,
+    "max_json_depth": parse_count,
 }
 _EXCLUSIVE = (("label", "one_hot"), ("split", "split_by"), ("rows", "frames"))

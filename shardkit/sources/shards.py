@@ -20,7 +20,7 @@ from shardkit.read.stored import StoredDataset
 from shardkit.sources import files
 from shardkit.sources.columns import BadValueError, Column, Numbers, Values, pick
 from shardkit.sources.kinds import kind_of
-from shardkit.sources.names import is_hidden
+from shardkit.sources.names import is_hidden, is_split_name
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.samples import Found, Part, Ref, Samples
 from shardkit.sources.shard_files import ShardFile
@@ -30,7 +30,6 @@ from shardkit.sources.shard_values import StoredColumn
 from shardkit.storage.store import Store, open_store
 from shardkit.storage.urls import is_url
 
-_SPLIT_NAMES = ("train", "val", "valid", "validation", "test")
 _LARGEST_SHUFFLED_GZIP = 1 << 30  # Beyond this, inflating every shard in every writer costs too much.
 
 
@@ -88,10 +87,7 @@ def _splits_of(path: str) -> list[str]:
         if is_hidden(name) or _is_side_file(store, name):
             continue
         try:
-            if not (
-                is_dataset(store.child(name))
-                or (name.lower() in _SPLIT_NAMES and _holds_shards(files.join(path, name)))
-            ):
+            if not (is_dataset(store.child(name)) or (is_split_name(name) and _holds_shards(files.join(path, name)))):
                 return []
         except StorageError:
             return []

@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardkit.errors import UsageError
 from shardkit.formats.schema import Field, Normalization
+from shardkit.pixels.normalize import IMAGENET
 from shardkit.read.statistics import scaling_of
 
 DType = torch.dtype | Literal["stored"] | None
-Normalize = tuple[ArrayLike, ArrayLike] | Literal[False] | None
+Normalize = tuple[ArrayLike, ArrayLike] | Literal["imagenet", False] | None
 
 _STEP_BYTES = 1 << 20  # Rows are converted this many bytes at a time, so that each pass finds them in the cache.
 
@@ -145,12 +146,16 @@ class Conversions:
 def _checked_constants(
     normalize: Any, images: Sequence[Field], dtype: DType
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    if isinstance(normalize, str) and normalize == "imagenet":
+        normalize = IMAGENET
     try:
         mean, std = (tuple(np.asarray(values, np.float64).reshape(-1).tolist()) for values in normalize)
         if not (np.isfinite(mean + std).all() and mean and min(std) > 0):
             raise ValueError
     except (TypeError, ValueError):
-        raise UsageError(f"normalize must be (mean, std), finite and with std above 0, not {normalize!r}.") from None
+        raise UsageError(
+            f'normalize must be (mean, std), finite and with std above 0, or "imagenet", not {normalize!r}.'
+        ) from None
     if dtype == "stored":
         raise UsageError('dtype="stored" hands pixels over untouched, so it cannot go with normalize=. Drop one.')
     if not images:

@@ -46,8 +46,8 @@ class Loader:
         fields: Read only these fields.
         weights: "balanced", or one weight per sample: each epoch draws `len(dataset)` samples with replacement.
         transform: `transform(sample, rng)` returns the sample to batch.
-        normalize: `(mean, std)` for stored pixels, in the units of `dataset.stats()`. False leaves a deferred
-            normalisation undone.
+        normalize: `(mean, std)` for stored pixels, in the units of `dataset.stats()`, or "imagenet". False leaves a
+            deferred normalisation undone.
         dtype: The floating-point type of images, or "stored" for no conversion of anything.
         device: Where the tensors arrive. "cuda" is the device that is current when a pass begins.
         rank, world_size: By default from the process group, else from RANK and WORLD_SIZE.
@@ -77,6 +77,8 @@ class Loader:
         seed = whole_number("seed", seed, least=0)
         if not isinstance(io, IOOptions):
             raise UsageError(f"io must be an IOOptions, such as IOOptions(threads=4), not {io!r}.")
+        if isinstance(transform, type):
+            raise UsageError(f"transform is the class {transform.__name__}. Call it: {transform.__name__}(...).")
         if not (transform is None or callable(transform)):
             raise UsageError(
                 f"transform must be a function of (sample, rng), not {transform!r}. Compose joins several."

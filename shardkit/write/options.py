@@ -9,12 +9,13 @@ from typing import Any
 
 from shardkit.errors import UsageError, check_choice
 from shardkit.formats.containers import CONTAINERS
-from shardkit.sources.options import SourceOptions, flag
+from shardkit.sources.options import SourceOptions, flag, parse_count
 from shardkit.storage.sizes import parse_size
 from shardkit.write.feed import Transform
 from shardkit.write.pixel_options import PixelOptions
 
 MAX_SHARDS = 99_999
+_SMALLEST_SHARD_SIZE = 10_000  # Less is a forgotten unit, and would give a shard to each sample.
 SOURCE_OPTIONS = tuple(field.name for field in fields(SourceOptions))
 PIXEL_OPTIONS = tuple(field.name for field in fields(PixelOptions))
 
@@ -40,11 +41,13 @@ class JobOptions:
     @classmethod
     def parse(cls, **raw: Any) -> "JobOptions":
         if "shards" in raw:
-            raw["shards"] = _whole_number("--shards", raw["shards"], range(1, MAX_SHARDS + 1), f"1 to {MAX_SHARDS:,}")
+            raw["shards"] = parse_count(raw["shards"], "--shards", most=MAX_SHARDS)
         if "workers" in raw and raw["workers"] != -1:  # joblib's spelling of "all cores".
-            raw["workers"] = _whole_number("--workers", raw["workers"], range(1, 2**31), "1 or more")
+            raw["workers"] = parse_count(raw["workers"], "--workers")
         if "shard_size" in raw:
             raw["shard_size"] = parse_size(raw["shard_size"], "--shard-size")
+            if (size := raw["shard_size"]) < _SMALLEST_SHARD_SIZE:
+                raise UsageError(f"--shard-size is only {size:,} bytes. Give it a unit, as in {size}MB.")
         options = cls(**raw)
         check_choice("--format", options.format, CONTAINERS)
         check_choice("--on-error", options.on_error, ("fail", "skip"))
@@ -115,22 +118,17 @@ def stored_options(stored: Mapping[str, Any], names: Iterable[str]) -> dict[str,
 
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any], names: Iterable[str]) -> list[str]:
     return [
-        f"{'transform=' if name == 'transform' else flag(name)} was {_show(before.get(name))} and is now "
-        f"{_show(now.get(name))}"
+        f"{'transform=' if name == 'transform' else flag(name)} was {_show(name, before.get(name))} and is now "
+        f"{_show(name, now.get(name))}"
         for name in names
         if before.get(name) != now.get(name)
     ]
 
 
-def _show(value: Any) -> str:
+def _show(name: str, value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "not given", True: "on", False: "off"}[value]
+    if name in ("resize", "crop", "pad") and isinstance(value, list):
+        return "x".join(map(str, value))
     text = value if isinstance(value, str) else json.dumps(value)
     return text if len(text) <= 60 else text[:57] + "..."
-
-
-def _whole_number(option: str, value: Any, allowed: range, in_words: str) -> int:
-    text = str(value).strip()
-    if not text.isdecimal() or int(text) not in allowed:
-        raise UsageError(f"{option} cannot be {value!r}. Give a whole number, {in_words}.")
-    return int(text)

@@ -9,8 +9,8 @@ import numpy as np
 from shardkit.errors import UsageError
 from shardkit.formats.schema import Field, Normalization, Role
 from shardkit.pixels.color import channels_of
-from shardkit.pixels.normalize import cast
-from shardkit.write.pixel_options import IMAGENET, PixelOptions
+from shardkit.pixels.normalize import IMAGENET, cast
+from shardkit.write.pixel_options import PixelOptions
 from shardkit.write.roles import stored_axes
 from shardkit.write.sightings import Sighting
 

@@ -15,11 +15,11 @@ from shardkit.pixels.color import COLORS
 from shardkit.pixels.decode import MAX_PIXELS
 from shardkit.pixels.geometry import Geometry
 from shardkit.pixels.resize import INTERPOLATIONS
+from shardkit.sources.options import as_lists, flag
 
 Constants = tuple[tuple[float, ...], tuple[float, ...]]
 """Means, then standard deviations."""
 
-IMAGENET: Constants = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 ENCODINGS = ("raw", "jpeg", "png", "original")
 DTYPES = ("uint8", "uint16", "uint32", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 _ENCODED_DTYPES = {"jpeg": ("uint8",), "png": ("uint8", "uint16")}
@@ -55,8 +55,6 @@ class PixelOptions:
     @classmethod
     def parse(cls, **raw: Any) -> "PixelOptions":
         """Options from command-line text or Python values. None stands for the default."""
-        if unknown := raw.keys() - _PARSERS.keys():
-            raise UsageError(f"There is no option {min(unknown)!r}. Image options are: {', '.join(_PARSERS)}.")
         options = cls(**{name: _parse(name, value) for name, value in raw.items() if value is not None})
         options._check_pairs()
         options._check_storage()
@@ -64,7 +62,7 @@ class PixelOptions:
 
     def to_json(self) -> dict[str, Any]:
         """JSON values that `parse` takes back."""
-        return {name: _as_lists(getattr(self, name)) for name in _PARSERS}
+        return {name: as_lists(getattr(self, name)) for name in _PARSERS}
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -82,12 +80,12 @@ class PixelOptions:
     def given(self, names: Iterable[str] | None = None) -> list[str]:
         """The flags of those of these options that are set; by default, of all that make arrays into images."""
         names = [name for name in _PARSERS if name not in ("max_pixels", "full_decode")] if names is None else names
-        return [_flag(name) for name in names if getattr(self, name) != getattr(PixelOptions, name)]
+        return [flag(name) for name in names if getattr(self, name) != getattr(PixelOptions, name)]
 
     def _check_pairs(self) -> None:
         for name, needed in _NEEDS.items():
             if self.given([name]) and not self.given(needed):
-                raise UsageError(f"{_flag(name)} does nothing without {' or '.join(map(_flag, needed))}. Add it.")
+                raise UsageError(f"{flag(name)} does nothing without {' or '.join(map(flag, needed))}. Add it.")
         if self.pad and (others := self.given(["resize", "crop"])):
             raise UsageError(
                 f"--pad already scales each image to fit its size, so it excludes {others[0]}. Choose one."
@@ -113,14 +111,6 @@ class PixelOptions:
             )
 
 
-def _flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
-
-
-def _as_lists(value: Any) -> Any:
-    return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
-
-
 def _parse(name: str, value: Any) -> Any:
     parser, expected = _PARSERS[name]
     try:
@@ -129,8 +119,8 @@ def _parse(name: str, value: Any) -> Any:
         choice = parser(value)
     except (TypeError, ValueError):
         advice = f"Give {expected}" if isinstance(expected, str) else f"Choose from: {', '.join(expected)}"
-        raise UsageError(f"{_flag(name)} cannot be {value!r}. {advice}.") from None
-    check_choice(_flag(name), choice, expected)
+        raise UsageError(f"{flag(name)} cannot be {value!r}. {advice}.") from None
+    check_choice(flag(name), choice, expected)
     return choice
 
 

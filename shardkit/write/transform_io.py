@@ -8,7 +8,7 @@ import numpy as np
 
 from shardkit.errors import BadSampleError, ShardkitError
 from shardkit.pixels.color import recolor
-from shardkit.pixels.decode import open_picture, read_header
+from shardkit.pixels.decode import decoded_shape, open_picture
 from shardkit.pixels.picture import ids_of
 from shardkit.sources.protocol import ImageFile, Sample, Volume
 from shardkit.sources.shard_values import StoredValue
@@ -66,5 +66,5 @@ def with_pictures_marked(result: Sample, loaded: Sample, origin: str) -> Sample:
 
 def _shape_of(picture: Any) -> tuple[int, ...]:
     if isinstance(picture, ImageFile):
-        return read_header(picture.data).shape
+        return decoded_shape(picture.data)
     return picture.voxels.shape if isinstance(picture, Volume) else (*picture.size[::-1], len(picture.getbands()))

@@ -49,6 +49,7 @@ def here(tmp_path, monkeypatch):
         ("photos out --format zip", 2, "Choose from: tar, tfrecord"),
         ("photos out --resize big", 2, "--resize cannot be 'big'"),
         ("photos out --shard-size huge", 2, "--shard-size cannot be 'huge'"),
+        ("photos out --shard-size 256", 2, "Give it a unit, as in 256MB"),
         ("photos out --on-error ignore", 2, "Choose from: fail, skip"),
         ("photos out --like absent", 1, "no dataset here"),
         ("photos", 2, "SOURCE... OUT"),
@@ -104,7 +105,7 @@ def test_results_go_to_stdout_and_notices_to_stderr(here):
     assert outcome.err.splitlines() == result["notices"] and "1 skipped" in outcome.err
     assert_holds(here / "out [bold]", [0, 1, 2, 4, 5])
     again = run("convert", "broken", "out [bold]", "--on-error", "skip")
-    assert "nothing to do" in again.out and "out [bold]: 5 samples in 1 shard" in again.out and "1 skipped" in again.out
+    assert "nothing to do" in again.err and "out [bold]: 5 samples in 1 shard" in again.out and "1 skipped" in again.out
 
 
 def test_dry_run_shows_fields_splits_and_size(here):

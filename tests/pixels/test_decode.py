@@ -14,7 +14,7 @@ from shardkit.errors import BadSampleError, MissingExtraError
 from shardkit.formats.codecs import DECODERS
 from shardkit.formats.schema import Field
 from shardkit.pixels.content import suffix_of
-from shardkit.pixels.decode import decode_image, decode_mask, open_picture, read_header
+from shardkit.pixels.decode import decode_image, decoded_shape, open_picture
 from shardkit.pixels.encode import encode_png
 from shardkit.pixels.geometry import Geometry
 from tests.pictures import mean_error, palette_image, photo, resized_and_cropped, saved, tiff
@@ -39,10 +39,12 @@ def by_pillow(data, mode="RGB"):
 def test_type_comes_from_the_content(kind):
     data = saved(photo(30, 41), kind)
     assert suffix_of(data) == KINDS[kind]
-    assert read_header(data) == ((30, 41, 3), np.uint8)
+    assert (decoded_shape(data), open_picture(data).dtype) == ((30, 41, 3), np.uint8)
     np.testing.assert_array_equal(decode_image(data), by_pillow(data))
     rounding = int(".post" in Image.__version__)  # Pillow-SIMD rounds grey levels its own way.
-    np.testing.assert_allclose(decode_image(data, "gray")[..., 0].astype(int), by_pillow(data, "L"), atol=rounding)
+    np.testing.assert_allclose(
+        open_picture(data).pixels("gray")[..., 0].astype(int), by_pillow(data, "L"), atol=rounding
+    )
 
 
 @pytest.mark.parametrize("kind", kinds(*CODECS))
@@ -64,7 +66,7 @@ def test_other_content_is_refused(data):
 @pytest.mark.parametrize("kind", kinds("JPEG", "PNG", "TIFF", "WEBP", "AVIF"))
 def test_orientation_is_applied(kind, orientation):
     data = saved(photo(20, 33), kind, orientation)
-    assert read_header(data).shape == ((33, 20, 3) if orientation > 4 else (20, 33, 3))
+    assert decoded_shape(data) == ((33, 20, 3) if orientation > 4 else (20, 33, 3))
     np.testing.assert_array_equal(decode_image(data), by_pillow(data))
 
 
@@ -80,14 +82,14 @@ def test_every_mode_gives_three_channels(mode, kind):
 def test_alpha_is_laid_over_white(kind):
     pixels = np.array([[[10, 20, 30, 255], [10, 20, 30, 0], [0, 100, 255, 51]]], np.uint8)
     assert decode_image(saved(pixels, kind)).tolist() == [[[10, 20, 30], [255, 255, 255], [204, 224, 255]]]
-    np.testing.assert_array_equal(decode_image(saved(pixels, kind), "keep"), pixels)
+    np.testing.assert_array_equal(open_picture(saved(pixels, kind)).pixels("keep"), pixels)
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 def test_png_keeps_every_bit_both_ways(channels, dtype):
     pixels = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, (9, 14, channels), dtype)
-    np.testing.assert_array_equal(decode_image(bytes(png_encode(pixels)), "keep"), pixels, strict=True)
+    np.testing.assert_array_equal(open_picture(bytes(png_encode(pixels))).pixels("keep"), pixels, strict=True)
     np.testing.assert_array_equal(np.atleast_3d(png_decode(encode_png(pixels))), pixels, strict=True)
 
 
@@ -103,7 +105,7 @@ def test_tiff_keeps_bands_and_pages(dtype):
         (tiff(values, extratags=[(274, "H", 1, 6, False)]), np.rot90(values, -1, (1, 2))[..., None]),
     ]
     for data, expected in cases:
-        assert read_header(data) == (expected.shape, np.dtype(dtype).newbyteorder("="))
+        assert (decoded_shape(data), open_picture(data).dtype) == (expected.shape, np.dtype(dtype).newbyteorder("="))
         np.testing.assert_array_equal(decode_image(data), expected)
 
 
@@ -112,7 +114,7 @@ def test_tiff_pages_written_one_by_one_are_a_volume():
     with tifffile.TiffWriter(file) as writer:
         for page in values:
             writer.write(page)
-    np.testing.assert_array_equal(decode_mask(file.getvalue()), values)
+    np.testing.assert_array_equal(open_picture(file.getvalue()).ids(), values)
 
 
 @pytest.mark.skipif("JPEG2000" in LACKING, reason="not in this Pillow")
@@ -130,7 +132,7 @@ def test_a_fourth_band_is_not_taken_for_alpha():
     data = tiff(values, photometric="rgb", extrasamples=["unspecified"])
     np.testing.assert_array_equal(decode_image(data), values)
     with pytest.raises(BadSampleError, match="not colours"):
-        decode_image(data, "rgb")
+        open_picture(data).pixels("rgb")
 
 
 def test_ordinary_tiffs_need_no_imagecodecs(tmp_path):
@@ -217,12 +219,12 @@ def test_a_changed_png_byte_is_found():
 def test_masks_keep_their_ids(kind):
     ids = np.random.default_rng(0).choice([0, 1, 2, 255], (12, 17)).astype(np.uint8)
     for image, expected in [(palette_image(ids), ids), (ids, ids), (np.dstack([ids] * 3), ids), (ids > 1, ids > 1)]:
-        np.testing.assert_array_equal(decode_mask(saved(image, kind)), expected.astype(np.uint8), strict=True)
+        np.testing.assert_array_equal(open_picture(saved(image, kind)).ids(), expected.astype(np.uint8), strict=True)
     if kind != "BMP":
         wide = ids.astype(np.uint16) * 257
-        np.testing.assert_array_equal(decode_mask(saved(wide, kind)), wide, strict=True)
+        np.testing.assert_array_equal(open_picture(saved(wide, kind)).ids(), wide, strict=True)
     with pytest.raises(BadSampleError, match="one id a pixel"):
-        decode_mask(saved(photo(12, 17), kind))
+        open_picture(saved(photo(12, 17), kind)).ids()
 
 
 def test_too_many_pixels_are_refused_from_the_header():
@@ -231,11 +233,11 @@ def test_too_many_pixels_are_refused_from_the_header():
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     with pytest.raises(BadSampleError, match="--max-pixels 3600000000"):
         decode_image(bytes(data))
-    assert read_header(bytes(data)).shape == (60_000, 60_000, 3)
+    assert decoded_shape(bytes(data)) == (60_000, 60_000, 3)
     for kind in sorted(KINDS.keys() - LACKING):
-        assert decode_image(saved(photo(10, 10), kind), max_pixels=100).shape == (10, 10, 3)
+        assert open_picture(saved(photo(10, 10), kind), max_pixels=100).size == (10, 10)
         with pytest.raises(BadSampleError, match="--max-pixels 100"):
-            decode_image(saved(photo(10, 10), kind), max_pixels=99)
+            open_picture(saved(photo(10, 10), kind), max_pixels=99)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -8,7 +8,8 @@ from imagecodecs import png_decode
 from PIL import Image, ImageOps, features
 
 from shardkit.errors import BadSampleError, MissingExtraError
-from shardkit.pixels.decode import decode_image, decode_mask, read_header
+from shardkit.pixels.color import channels_of
+from shardkit.pixels.decode import decode_image, decoded_shape, open_picture
 
 REFUSED = {"4D-series.ome.tif": "axes TZYX", "multipage.tiff": "pages differ in size"}
 
@@ -55,10 +56,12 @@ def test_files_give_the_reference_values(real_files, folder):
                 decode_image(data)
             continue
         found, expected = decode_image(data), reference(path)
-        assert (found.shape, found.dtype) == (expected.shape, expected.dtype) == read_header(data), path
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype), path
+        assert (decoded_shape(data), open_picture(data).dtype) == (expected.shape, expected.dtype), path
         np.testing.assert_array_equal(found, expected, err_msg=str(path))
+        picture = open_picture(data)
         for color in ("keep", "gray")[: 1 if found.shape[-1] > 4 else 2]:
-            assert decode_image(data, color).shape == read_header(data, color).shape, path
+            assert picture.pixels(color).shape == (*picture.size, channels_of(color, picture.channels)), path
 
 
 @pytest.mark.filterwarnings("ignore:Truncated File Read")
@@ -82,4 +85,4 @@ def test_no_cut_file_passes(real_files, folder, monkeypatch):
 def test_real_masks_keep_their_ids(real_files):
     for path in (real_files / "seg/membrane/label").iterdir():
         with Image.open(path) as image:
-            np.testing.assert_array_equal(decode_mask(path.read_bytes()), image)
+            np.testing.assert_array_equal(open_picture(path.read_bytes()).ids(), image)

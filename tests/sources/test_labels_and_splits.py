@@ -128,9 +128,9 @@ def test_only_takes_names_and_stems(tmp_path):
 def test_options_survive_json(tmp_path):
     (tmp_path / "classes.txt").write_text("tench, Tinca tinca\n007\n")
     options = SourceOptions.parse(
-        classes=str(tmp_path / "classes.txt"), fields="b=x,a", split="z=0.5,a=0.5", only=[1, "b"], fps="2", seed="3"
+        classes=str(tmp_path / "classes.txt"), fields="b=x,a", split="z=0.5,a=0.5", only=[1, "b"], fps="5/2", seed="3"
     )
-    assert options.classes == ("tench, Tinca tinca", "007")
+    assert (options.classes, options.fps) == (("tench, Tinca tinca", "007"), 2.5)
     assert SourceOptions.parse(**json.loads(json.dumps(options.to_json(), sort_keys=True))) == options
 
 
@@ -139,7 +139,7 @@ def test_options_survive_json(tmp_path):
     [
         *({"split": text} for text in ("train=0.8", "a=0.8,b=0.3", "a=x,b=y", "a=nan,b=1", "a=2,b=-1", "..=.5,b=.5")),
         *({"fields": text} for text in ("", "a=", "a=x,a=y", [])),
-        *({"fps": text} for text in ("0", "inf", "fast")),
+        *({"fps": text} for text in ("0", "inf", "fast", "1/0")),
         {"label": "a", "one_hot": "b,c"},
         {"group_by": "patient"},
         {"classes": "a,a"},

@@ -104,6 +104,7 @@ def test_a_folds_own_statistics_normalise_it(tmp_path, pixels, stored, scale):
     fold, values = images(tmp_path, arrays).select(slice(0, None, 2)), arrays[::2].astype(np.float64) / scale
     expected = (values - values.mean(axis=(0, 1, 2))) / values.std(axis=(0, 1, 2))
     np.testing.assert_allclose(whole(fold, normalize=fold.stats())["image"].permute(0, 2, 3, 1), expected, atol=1e-4)
+    assert torch.equal(whole(fold, normalize="imagenet")["image"], whole(fold, normalize=(MEAN, STD))["image"])
 
 
 def test_pixels_normalised_at_conversion_arrive_as_float32_and_are_not_normalised_twice(tmp_path, pixels):
@@ -118,7 +119,7 @@ def test_pixels_normalised_at_conversion_arrive_as_float32_and_are_not_normalise
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"normalize": "imagenet"}, r"must be \(mean, std\)"),
+        ({"normalize": "auto"}, r"must be \(mean, std\)"),
         ({"normalize": (MEAN, 0)}, "std above 0"),
         ({"normalize": (MEAN * 255, STD * 255)}, r"scaled to 0\.\.1"),
         ({"normalize": (MEAN[:2], STD[:2])}, "3 channels"),

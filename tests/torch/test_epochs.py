@@ -109,6 +109,7 @@ def test_wrong_rank_variables(hundred, monkeypatch, variables, message):
         ({"weights": "even"}, "balanced"),
         ({"weights": "balanced", "shuffle": "blocks"}, "cannot go with"),
         ({"dtype": torch.int32}, "floating-point"),
+        ({"transform": dict}, r"Call it: dict\("),
         ({"normalize": (0.5, 0.2)}, "needs an image field"),
         ({"transform": [with_draw]}, "Compose"),
         ({"io": {"threads": 2}}, "IOOptions"),

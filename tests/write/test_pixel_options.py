@@ -56,7 +56,6 @@ def test_a_bad_value_names_its_flag(name):
         ({"fill": 0}, "does nothing"),
         ({"interpolation": "nearest"}, "does nothing"),
         ({"image": "a", "mask": "a"}, "one role"),
-        ({"size": 3}, "no option 'size'"),
     ],
 )
 def test_contradictions_are_refused(options, message):

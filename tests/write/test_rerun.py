@@ -79,6 +79,8 @@ def test_changes_are_named_and_nothing_is_touched(photos, out, start):
     before = contents(out)
     with pytest.raises(DataError, match=r"--resize was 6 and is now 7.*--overwrite"):
         convert(photos, out, shards=4, resize=7)
+    with pytest.raises(DataError, match="--crop was not given and is now 4x5"):
+        convert(photos, out, shards=4, resize=6, crop=(4, 5))
     os.utime(photos / "cat" / "0.png", (1, 1))
     with pytest.raises(DataError, match=r"modification time \(the last to change was \S*cat.0\.png\).*--overwrite"):
         convert(photos, out, shards=4, resize=6)

@@ -17,6 +17,7 @@ from shardkit.errors import BadSampleError, DataError, ShardkitError, import_ext
 from shardkit.formats.manifest import read_manifest
 from shardkit.pixels.decode import decode_image
 from shardkit.pixels.geometry import crop_offset, resized_size
+from shardkit.pixels.normalize import IMAGENET
 from shardkit.read.options import IOOptions
 from shardkit.read.stored import StoredDataset
 from shardkit.sources.listing import list_source
@@ -28,7 +29,7 @@ from shardkit.tools.bench.loading import Runner, Setup
 from shardkit.tools.bench.rates import Cache, Rate
 from shardkit.write.convert import convert
 from shardkit.write.options import Options
-from shardkit.write.pixel_options import IMAGENET, PixelOptions
+from shardkit.write.pixel_options import PixelOptions
 
 _MOST_SAMPLES = 20_000
 _LARGEST_PART = 1 << 30
