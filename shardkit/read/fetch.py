@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from shardkit.read.stored import StoredDataset
 
 _LARGEST_SCRATCH = 8 << 20  # Anything larger is freed after use, or each thread would keep its largest sample.
-_SHORTEST_RUN = 32
+_SHORTEST_RUN = 8
 _NONE = np.empty(0, np.int64)
 _TRIES = 3  # For bytes that came over a network or from the cache.
 

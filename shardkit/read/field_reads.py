@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -198,13 +199,14 @@ class FieldReads:
         """Decode a sample's blocks, and copy what the window holds of each."""
         first, stop = self.bounds[sample : sample + 2].tolist()
         block, extent = self._blocks[sample].tolist(), self._extents[sample].tolist()
-        origins = (self._origins[first:stop] - self._corners[sample]).tolist()
-        ranges = zip(starts[: stop - first].tolist(), self.pieces.ranges.lengths[first:stop].tolist(), strict=True)
-        for piece, (origin, (start, length)) in enumerate(zip(origins, ranges, strict=True), first):
-            inside = [
-                slice(max(at, 0), min(at + size, end)) for at, size, end in zip(origin, block, extent, strict=True)
-            ]
-            target, stored = out[tuple(inside)] if inside else out, data[start : start + length]
+        if stop <= first:
+            return
+        origin = (self._origins[first] - self._corners[sample]).tolist()
+        cuts = [_cuts(*axis) for axis in zip(origin, block, extent, strict=True)]
+        boxes = product(*(inside for inside, _ in cuts)), product(*(part for _, part in cuts))
+        ranges = starts[: stop - first].tolist(), self.pieces.ranges.lengths[first:stop].tolist()
+        for piece, (inside, part, start, length) in enumerate(zip(*boxes, *ranges, strict=True), first):
+            target, stored = out[inside] if inside else out, data[start : start + length]
             if self.field.encoding == "raw":
                 whole = stored.view(self.field.numpy_dtype).reshape(block)
             elif target.size == math.prod(block) and target.flags.c_contiguous:
@@ -213,8 +215,8 @@ class FieldReads:
             else:
                 whole = np.empty(block, out.dtype)
                 self._decode(piece, stored, whole)
-            target[...] = whole[tuple(slice(s.start - at, s.stop - at) for s, at in zip(inside, origin, strict=True))]
-        if self._shifts is not None and stop > first:
+            target[...] = whole[part]
+        if self._shifts is not None:
             target -= np.resize(self._shifts[sample], target.shape).astype(target.dtype)
 
     def _decode(self, piece: int, stored: NDArray[np.uint8], out: NDArray[Any]) -> None:
@@ -231,3 +233,10 @@ class FieldReads:
 
     def _undecodable(self, piece: int, error: Exception) -> DataError:
         return self.pieces.damaged(piece, f"has a field {self.field.name!r} that cannot be decoded ({error})")
+
+
+def _cuts(origin: int, size: int, extent: int) -> tuple[list[slice], list[slice]]:
+    """Along one axis, for each block from `origin` on: where it goes in the window, and which part of it."""
+    places = range(origin, extent, size) if size and extent else [origin]
+    inside = [slice(max(at, 0), min(at + size, extent)) for at in places]
+    return inside, [slice(cut.start - at, cut.stop - at) for cut, at in zip(inside, places, strict=True)]

@@ -4,8 +4,8 @@ import errno
 import os
 import sys
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import numpy as np
@@ -55,8 +55,19 @@ class Descriptors:
                 self._allowance.append(None)
         return descriptor
 
-    def kept_for(self, files: Int64s) -> Int64s | None:
-        """A descriptor for each of these files, if they can all stay open."""
+    @contextmanager
+    def held(self, files: Int64s) -> Iterator[Int64s | None]:
+        """A descriptor for each of these files, if they can all stay open or are all the same."""
+        if (descriptors := self._kept_for(files)) is not None or (files != files[0]).any():
+            yield descriptors
+            return
+        descriptor = self.acquire(int(files[0]))
+        try:
+            yield np.full_like(files, descriptor)
+        finally:
+            self.release(int(files[0]), descriptor)
+
+    def _kept_for(self, files: Int64s) -> Int64s | None:
         if self._by_file is None:
             return None
         descriptors = self._by_file[files]

@@ -1,10 +1,11 @@
-"""Many small reads from the page cache in one system call, through Linux's `io_submit`.
+"""Many reads in one system call, through Linux's `io_submit`.
 
-A Python loop of reads gives up and retakes the GIL for each, which costs more than copying a few kilobytes. A mapping
-would avoid that too, but a shard cut short under it kills the process.
+A Python loop of reads gives up and retakes the GIL for each, which costs more than the copy, and keeps only one request
+at the disk. A mapping would avoid the first too, but a shard cut short under it kills the process.
 """
 
 import ctypes
+import errno
 import os
 import platform
 import sys
@@ -17,6 +18,7 @@ from shardkit.storage.store import Int64s
 
 _CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}  # io_setup, io_submit, io_getevents
 _DEPTH = 256
+_EVENT_SIZE = 32
 _REQUEST = np.dtype(  # struct iocb. The fields left out stay zero, which makes it a plain read.
     {
         "names": ["number", "flags", "descriptor", "address", "length", "offset"],
@@ -31,7 +33,7 @@ class _Queue:
     """A kernel queue. Destroying one takes tens of milliseconds, so they are kept for the life of the process."""
 
     def __init__(self) -> None:
-        self._call = ctypes.CDLL(None).syscall
+        self._call = ctypes.CDLL(None, use_errno=True).syscall
         self._call.argtypes, self._call.restype = [ctypes.c_long] * 6, ctypes.c_long
         set_up, self._submit, self._collect = _CALLS[platform.machine()]
         handle = ctypes.c_long(0)
@@ -50,13 +52,17 @@ class _Queue:
         count, (pointers, events) = len(results), self._addresses
         for column, values in zip(self._columns, columns, strict=True):
             column[:count] = values
-        # Reads through the page cache are done by the time they are submitted.
         done = self._call(self._submit, self._handle, count, pointers, 0, 0)
         if done < 1:
             _idle.append(self)
             raise OSError("io_submit failed")
-        if self._call(self._collect, self._handle, done, done, events, 0) != done:
-            raise OSError("io_getevents failed")  # Replies may be left in the queue, so it is never used again.
+        collected = 0
+        while collected < done:  # A signal must not end the wait: the disk may still be writing to the buffer.
+            left = done - collected
+            found = self._call(self._collect, self._handle, left, left, events + _EVENT_SIZE * collected, 0)
+            if found < 0 and ctypes.get_errno() != errno.EINTR:
+                raise OSError("io_getevents failed")  # Replies may be left in the queue, so it is never used again.
+            collected += max(found, 0)
         results[self._events[:done, 0]] = self._events[:done, 2]
 
 

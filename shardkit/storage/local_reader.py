@@ -22,6 +22,7 @@ _MAX_READ = 2 << 20
 _HOT = 384 << 10  # This much and its source fit in a core's own cache, where checking it is several times as fast.
 _MAX_ADVICE = 1 << 20  # Linux cuts one read-ahead request to the device's largest transfer.
 _SMALL = 32 << 10  # Below this, the system call costs more than the copy.
+_MAX_GATHERED = 8 << 20  # By direct IO at once, which is each thread's buffer.
 _MAX_GAP = 4096  # The headers and small members between two samples.
 
 Show = Callable[[memoryview], None]
@@ -50,7 +51,7 @@ class LocalReader(RangeReader):
             self._files.extra_flags = os.O_DIRECT
         self._max_gap = _MAX_GAP if hints.read_gaps else 0
         self._can_poll = hasattr(os, "RWF_NOWAIT") and not self.direct
-        self._can_gather = self._can_poll and gather.is_available()
+        self._can_gather = gather.is_available()
         self._span_scratch = Scratch()
         self._direct_scratch = Scratch(for_direct_io=True)
         self._state = threading.Lock()
@@ -64,8 +65,12 @@ class LocalReader(RangeReader):
     def read_watched(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s, arrived: Arrived) -> bool:
         with self._in_use():
             self._check_one_file()
-            if len(starts) > 1 and ranges.lengths.sum() < _SMALL * len(starts):
-                self._read_small(ranges, out, starts)
+            mean = int(ranges.lengths.sum()) // len(starts) if len(starts) > 1 else _MAX_READ
+            if mean < _MAX_READ and self._gather(ranges, out, starts):
+                return False
+            if mean < _SMALL:
+                self.waits = True
+                self._read_joined(ranges, out, starts)
                 return False
             self._read_large(ranges, out, starts, arrived)
             return True
@@ -132,23 +137,44 @@ class LocalReader(RangeReader):
             self._files.release(file, descriptor)
         return done
 
-    def _read_small(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> None:
-        for wait in (False, True):
-            if not self._can_gather or (descriptors := self._files.kept_for(ranges.files)) is None:
-                break
+    def _gather(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> bool:
+        """Whether all was read. If not, the plain reads that follow explain why."""
+        if not self._can_gather:
+            return False
+        with self._files.held(ranges.files) as descriptors:
+            if descriptors is None:
+                return False
+            read = self._gather_direct if self.direct else self._gather_buffered
             try:
-                lacking = (
-                    gather.read_many(descriptors, ranges.offsets, ranges.lengths, out, starts, wait) != ranges.lengths
-                )
+                return read(ranges._replace(files=descriptors), out, starts)
             except OSError:
                 self._can_gather = False
-                break
-            self.waits = wait or bool(lacking.any())
-            if not lacking.any():
-                return
-            ranges, starts = Ranges(*(column[lacking] for column in ranges)), starts[lacking]
-        self.waits = True
-        self._read_joined(ranges, out, starts)  # Also what explains a failure.
+                return False
+
+    def _gather_buffered(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> bool:
+        lacking = gather.read_many(*ranges, out, starts) != ranges.lengths
+        self.waits = waits = bool(lacking.any())
+        if not waits:
+            return True
+        rest = Ranges(*(column[lacking] for column in ranges))
+        return bool((gather.read_many(*rest, out, starts[lacking], wait=True) == rest.lengths).all())
+
+    def _gather_direct(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> bool:
+        spans = join_ranges(ranges, self._max_gap, _MAX_READ)
+        descriptors, offsets, lengths = spans.ranges
+        leads = offsets % ALIGNMENT
+        sizes = leads + lengths + -(leads + lengths) % ALIGNMENT
+        if (total := int(sizes.sum())) > _MAX_GATHERED:
+            return False
+        sectors, places = self._direct_scratch.get(max(total, _MAX_READ)), np.cumsum(sizes) - sizes
+        if (gather.read_many(descriptors, offsets - leads, sizes, sectors, places, wait=True) < leads + lengths).any():
+            return False
+        sources = np.repeat(places + leads - offsets, np.diff(spans.bounds)) + ranges.offsets[spans.order]
+        # NumPy lets go of the GIL for each copy, which pays only for large ones.
+        source, target = (sectors.data, out.data) if total < _SMALL * len(starts) else (sectors, out)
+        for at, size, start in _rows(sources, ranges.lengths[spans.order], starts[spans.order]):
+            target[start : start + size] = source[at : at + size]
+        return True
 
     def _advise(self, ranges: Ranges) -> None:
         """Queue the ranges at the disk all at once, instead of waiting for each in turn."""

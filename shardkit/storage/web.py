@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from shardkit.errors import StorageError
 
+_BUFFER = 4 << 20  # With aiohttp's default, reading pauses and resumes for every packet.
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
 
 
@@ -67,6 +68,7 @@ async def _get(system: Any, url: str, stall: float, span: str | None) -> AsyncIt
 
     options = {key: value for key, value in system.kwargs.items() if key not in ("headers", "timeout")}
     headers = {**system.kwargs.get("headers", {}), "Accept-Encoding": "identity", **({"Range": span} if span else {})}
+    options.setdefault("read_bufsize", _BUFFER)
     timeout = aiohttp.ClientTimeout(sock_connect=stall, sock_read=stall)
     session = await system.set_session()
     async with session.get(system.encode_url(url), headers=headers, timeout=timeout, **options) as reply:

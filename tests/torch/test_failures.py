@@ -50,7 +50,7 @@ def test_a_read_that_never_returns_names_the_shard(hundred, monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(os, "preadv", stalled)
-    monkeypatch.setattr(gather, "read_many", lambda descriptors, *_: 0 * descriptors)  # Nothing is cached.
+    monkeypatch.setattr(gather, "read_many", lambda descriptors, *_, **__: 0 * descriptors)  # Nothing is cached.
     monkeypatch.setattr(prefetch, "_JOIN_SECONDS", 0.1)
     with nothing_left():
         with pytest.raises(LoaderError, match=r"No data arrived for 0\.5 s.*read of .*shard-00000\.tar"):

@@ -7,7 +7,7 @@ from shardkit.storage import gather
 from shardkit.storage.checksum import crc32c
 from shardkit.storage.checksum_runs import run_matches
 from shardkit.storage.page_cache import evict
-from shardkit.torch import Loader
+from shardkit.torch import IOOptions, Loader
 from tests.datasets import write_numbered
 
 
@@ -41,22 +41,23 @@ def test_gathering_fills_only_the_places_given(tmp_path):
     assert not out.reshape(600, 10)[:, 7:].any()
 
 
-@pytest.mark.parametrize("state", ["cached", "half cached", "refused"])
-@pytest.mark.parametrize("width", [8, 120_000])
+@pytest.mark.parametrize("state", ["cached", "half cached", "direct", "refused"])
+@pytest.mark.parametrize("width", [8, 9_001, 300_000])
 def test_batches_are_right_and_damage_is_named_on_every_path(tmp_path, monkeypatch, state, width):
     def refuse(*_):
         raise OSError("io_setup failed")
 
-    count = 300 if width == 8 else 5
+    count = {8: 300, 9_001: 20, 300_000: 3}[width]
     dataset = shardkit.open(write_numbered(tmp_path, [count, count], width))
     if state == "refused":
         monkeypatch.setattr(gather, "read_many", refuse)
     if state == "half cached":
         evict([dataset.shard_path(1)])
-    for batch in Loader(dataset, 100, shuffle=True):
+    io = IOOptions(page_cache=state != "direct")
+    for batch in Loader(dataset, 100, shuffle=True, io=io):
         assert torch.equal(batch["x"], batch["__index__"][:, None].expand_as(batch["x"]))
     with open(dataset.shard_path(1), "r+b") as shard:
         shard.seek(dataset.index.numbers("x:offset", np.array([count + 2]))[0] + 8 * width - 1)
         shard.write(b"\x01")
     with pytest.raises(shardkit.DamagedError, match=rf"shard-00001\.tar: the sample 's{count + 2}'"):
-        list(Loader(dataset, 100, shuffle=True))
+        list(Loader(dataset, 100, shuffle=True, io=io))
