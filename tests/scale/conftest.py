@@ -8,7 +8,7 @@ from tests.scale.proxy import Proxy
 from tests.scale.seaweed import KEY, SECRET, find_weed, seaweed
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def s3_server(tmp_path_factory):
     """Clients in this process and its children reach SeaweedFS through the proxy, and never ask a metadata service."""
     if find_weed() is None:
@@ -35,7 +35,7 @@ def s3_server(tmp_path_factory):
         yield proxy
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def cluster(request, tmp_path_factory):
     """A client of two Dask worker processes, which can reach the S3 server if there is one."""
     import dask
