@@ -17,11 +17,13 @@ _CONFIGURATIONS = [
 ]
 
 
-def fio(name: str, shards: Data) -> Contender:
-    return Contender(name, partial(_trials, shards.path), shards, conditions=[COLD])
+def fio(name: str, shards: Data, direct: bool = True) -> Contender:
+    return Contender(name, partial(_trials, shards.path, direct), shards, conditions=[COLD])
 
 
-def _trials(folder: Path) -> Iterator[Trial]:
+def _trials(folder: Path, direct: bool) -> Iterator[Trial]:
+    if not direct:  # In order, which is the quickest way to fill the page cache.
+        return repeat(Trial(lambda: _read(folder, "--rw=read", "--bs=1M", "--direct=0", "--invalidate=0"), dict))
     # The choice waits for the first trial, when nothing else runs. The times are fio's own, and leave it out.
     return repeat(Trial(lambda: _read(folder, *_fastest(folder)), dict))
 

@@ -10,6 +10,7 @@ from benchmarks.harness.model import Data, require
 from benchmarks.harness.process import Process
 from shardkit.storage.page_cache import cached_share, evict
 
+TRIES = 5  # Some virtual machines empty the page cache now and then.
 _TOLERATED_SHARE = 0.01
 
 
@@ -48,15 +49,19 @@ class Files:
             share = self._cached_share()
             require(share < _TOLERATED_SHARE, f"{share:.0%} of its files stay in the page cache")
 
+    def is_cached(self) -> bool:
+        return self._cached_share() > 1 - _TOLERATED_SHARE
+
     def make_cached(self) -> None:
-        if self._cached_share() < 1 - _TOLERATED_SHARE:
-            buffer = bytearray(1 << 22)
+        buffer = bytearray(1 << 22)
+        for _ in range(TRIES):
+            if self.is_cached():
+                return
             for path in self._paths:
                 with open(path, "rb", buffering=0) as file:
                     while file.readinto(buffer):
                         pass
-            share = self._cached_share()
-            require(share > 1 - _TOLERATED_SHARE, f"only {share:.0%} of its files fit in the page cache")
+        require(self.is_cached(), "its files do not stay in the page cache")
 
     def _cached_share(self) -> float:
         share = cached_share(self._paths)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from benchmarks.harness import usage
-from benchmarks.harness.files import Files, prepare
+from benchmarks.harness.files import TRIES, Files, prepare
 from benchmarks.harness.model import COLD, CORES, Benchmark, BenchmarkError, Contender, Figures, Setting, require
 from benchmarks.harness.process import Process
 
@@ -56,6 +56,13 @@ class Entrant:
             shutil.rmtree(self._setting.scratch, ignore_errors=True)
 
     def _measure(self, condition: str) -> Figures:
+        for _ in range(TRIES):
+            figures = self._try_once(condition)
+            if condition == COLD or not self._files or self._files.is_cached():
+                return figures
+        raise BenchmarkError("its files do not stay in the page cache")
+
+    def _try_once(self, condition: str) -> Figures:
         self._process.call("advance")
         figures = {"file_bytes": self._files.size} if self._files else {}
         if condition == COLD:

@@ -6,7 +6,7 @@ from math import inf
 
 import psutil
 
-from benchmarks.contenders import dali, dataloader, ffcv, field, ours
+from benchmarks.contenders import dali, dataloader, ffcv, field, fio, ours
 from benchmarks.contenders.field import names
 from benchmarks.harness.model import CACHED, COLD, Benchmark, Contender, Setting, Target
 from benchmarks.workloads.arrays import Arrays, images_3kb, images_150kb, images_1500kb
@@ -48,15 +48,16 @@ def _ahead_when_cold(loaders: list[Contender], peers: list[Contender]) -> list[T
 def _against_the_field(size: str, arrays: Arrays, batch_size: int, setting: Setting, twice_native: bool) -> Benchmark:
     loaders, disks = ours.array_loaders(arrays, setting, batch_size), field.disk_limits(arrays, setting)
     direct = ours.array_loaders(arrays, setting, batch_size, page_cache=False)
+    buffered = fio.fio("fio, tar, into the page cache", loaders[0].reads, direct=False)
     peers = field.peers(arrays, arrays.part(2), arrays, setting, batch_size, _SLOW_PEERS_SECONDS)
     return Benchmark(
         f"read-{arrays.name}",
         f"Reading {size} samples",
         f"{_described(arrays, batch_size)} The copies for HDF5, Grain, Streaming and LitData hold half as many.",
-        [*disks, *loaders, *direct, *peers],
+        [*disks, buffered, *loaders, *direct, *peers],
         _METRICS,
         [
-            *_of_the_disk(loaders, disks, 0.9, "mb_per_s"),
+            *_of_the_disk([*loaders, *direct], disks * 2, 0.9, "mb_per_s"),
             *(_twice_native(loaders) if twice_native else []),
             *_ahead_when_cold(loaders, peers),
             *(Target(name, "mb_per_s", names(peers), at_least=1.1) for name in names(loaders)),
@@ -76,7 +77,7 @@ def _huge_batches(setting: Setting) -> Benchmark:
         f"{_described(arrays, batch_size)} A batch is {batch_size * arrays.sample_bytes / 1e9:.2f} GB.",
         [*disks, *loaders, *direct, *field.native_readers(arrays, setting, batch_size, inf)],
         _METRICS,
-        [*_of_the_disk(loaders, disks, 0.85, "mb_per_s"), *_twice_native(loaders)],
+        [*_of_the_disk([*loaders, *direct], [*disks, disks[0]], 0.85, "mb_per_s"), *_twice_native(loaders)],
         [COLD],
     )
 

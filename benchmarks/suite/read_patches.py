@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from benchmarks.contenders import ours
 from benchmarks.harness.model import CACHED, COLD, Benchmark, Contender, Data, Figures, Setting, Target, Trial, require
 
 _PATCH, _TILE = 64, 32
+_BATCH = 8
 _PATCHES, _NIFTI_PATCHES = 32, 2
+_STRIDE = 9  # Of the voxels that are kept for checking. Keeping all would time page faults.
 
 Patch = tuple[int, tuple[int, ...], np.ndarray]
 """A volume's number, a corner in it, and the voxels from there."""
@@ -30,16 +33,17 @@ class Volumes:
 
 def define(setting: Setting) -> Iterator[Benchmark]:
     small = Volumes(setting.scaled(256, 96), 8)
-    tiles, chunks, nifti = _contenders(small, setting)
-    large_tiles, large_chunks, _ = _contenders(Volumes(2 * small.side, 1), setting)
-    goals = [(tiles, nifti, 0.2), (tiles, chunks, 1), (large_tiles, large_chunks, 1), (large_tiles, tiles, 1.25)]
+    loaded, indexed, chunks, nifti = _contenders(small, setting)
+    large_loaded, large_indexed, large_chunks, _ = _contenders(Volumes(2 * small.side, 1), setting)
+    goals = [(loaded, nifti, 0.2), (loaded, chunks, 1), (large_loaded, large_chunks, 1), (large_loaded, loaded, 1.25)]
+    goals += [(indexed, chunks, 1), (large_indexed, large_chunks, 1)]
     yield Benchmark(
         "read-patches",
         "Reading patches of volumes",
-        f"{_PATCHES} random {_PATCH}³ patches ({_NIFTI_PATCHES} for NIfTI), one at a time on one thread, from eight "
-        f"int16 volumes of {small.side}³ or one of {2 * small.side}³. shardkit has `--tile {_TILE}` and is read by "
-        f"`ds.patches(...)[i]`; HDF5 has uncompressed {_TILE}³ chunks; nibabel loads the whole `.nii.gz`.",
-        [tiles, large_tiles, chunks, large_chunks, nifti],
+        f"{_PATCHES} random {_PATCH}³ patches ({_NIFTI_PATCHES} for NIfTI) on one thread, from eight int16 volumes of "
+        f"{small.side}³ or one of {2 * small.side}³. shardkit has `--tile {_TILE}`, and its Loader has batches of "
+        f"{_BATCH} and `threads=1`. HDF5 has uncompressed {_TILE}³ chunks; nibabel loads the whole `.nii.gz`.",
+        [loaded, large_loaded, indexed, large_indexed, chunks, large_chunks, nifti],
         ["ms_per_sample"],
         [
             Target(subject.name, "ms_per_sample", [other.name], at_most=goal, condition=condition)
@@ -55,7 +59,12 @@ def _contenders(volumes: Volumes, setting: Setting) -> list[Contender]:
     nifti = Data(setting.data / f"nifti-{name}", partial(_write_nifti, volumes))
     hdf5 = Data(setting.data / f"hdf5-{name}", partial(_write_hdf5, volumes))
     tiled = Data(setting.data / f"shardkit-{name}", partial(ours.convert, nifti.path, tile=_TILE), [nifti])
-    readers = {"shardkit": (_from_tiles, tiled), "HDF5": (_from_hdf5, hdf5), "NIfTI": (_from_nifti, nifti)}
+    readers = {
+        "shardkit Loader": (_from_loader, tiled),
+        "shardkit `ds[i]`": (_from_tiles, tiled),
+        "HDF5": (_from_hdf5, hdf5),
+        "NIfTI": (_from_nifti, nifti),
+    }
     return [
         Contender(f"{title}, {volumes.side}³", partial(_trials, partial(reader, volumes, data.path)), data)
         for title, (reader, data) in readers.items()
@@ -92,12 +101,37 @@ def _trials(opened: Callable[[int], Callable[[], list[Patch]]]) -> Iterator[Tria
 
 def _check(patches: list[Patch]) -> Figures:
     for volume, corner, voxels in patches:
-        require(np.array_equal(voxels, _voxels(volume, corner, _PATCH)), f"the patch at {corner} is wrong")
+        require(np.array_equal(voxels, _kept(_voxels(volume, corner, _PATCH))), f"the patch at {corner} is wrong")
     return {"samples": len(patches)}
+
+
+def _kept(patch: np.ndarray) -> np.ndarray:
+    return patch[::_STRIDE, ::_STRIDE, ::_STRIDE].copy()
 
 
 def _box(corner: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(slice(start, start + _PATCH) for start in corner)
+
+
+@cache
+def _loader(volumes: Volumes, folder: Path) -> Any:
+    import shardkit
+    from shardkit.torch import IOOptions, Loader
+
+    patches = shardkit.open(folder).patches(_PATCH, per_sample=_PATCHES // volumes.count)
+    return Loader(patches, _BATCH, shuffle=True, io=IOOptions(threads=1))
+
+
+def _from_loader(volumes: Volumes, folder: Path, seed: int) -> Callable[[], list[Patch]]:
+    loader = _loader(volumes, folder)
+    loader.set_epoch(seed)
+    return lambda: [
+        (row, tuple(corner), _kept(image[0]))
+        for batch in loader
+        for row, corner, image in zip(
+            batch["patch_row"].tolist(), batch["patch_start"].tolist(), batch["image"].numpy(), strict=True
+        )
+    ]
 
 
 def _from_tiles(volumes: Volumes, folder: Path, seed: int) -> Callable[[], list[Patch]]:
@@ -108,7 +142,7 @@ def _from_tiles(volumes: Volumes, folder: Path, seed: int) -> Callable[[], list[
     patches = shardkit.open(folder).patches(_PATCH, per_sample=per_sample)
     positions = [position for position in range(len(patches)) if position % per_sample >= seed * per_volume]
     return lambda: [
-        (int(patch["patch_row"]), tuple(patch["patch_start"]), patch["image"][..., 0])
+        (int(patch["patch_row"]), tuple(patch["patch_start"]), _kept(patch["image"][..., 0]))
         for patch in map(patches.__getitem__, positions)
     ]
 
@@ -117,13 +151,13 @@ def _from_hdf5(volumes: Volumes, folder: Path, seed: int) -> Callable[[], list[P
     import h5py
 
     file, corners = h5py.File(folder / "volumes.h5"), volumes.corners(seed, _PATCHES)
-    return lambda: [(volume, corner, file[str(volume)][_box(corner)]) for volume, corner in corners]
+    return lambda: [(volume, corner, _kept(file[str(volume)][_box(corner)])) for volume, corner in corners]
 
 
 def _from_nifti(volumes: Volumes, folder: Path, seed: int) -> Callable[[], list[Patch]]:
     import nibabel
 
     return lambda: [
-        (volume, corner, np.asarray(nibabel.load(folder / f"{volume}.nii.gz").dataobj)[_box(corner)].copy())
+        (volume, corner, _kept(np.asarray(nibabel.load(folder / f"{volume}.nii.gz").dataobj)[_box(corner)]))
         for volume, corner in volumes.corners(seed, _NIFTI_PATCHES)
     ]
