@@ -79,6 +79,9 @@ async def _get(system: Any, url: str, stall: float, span: str | None) -> AsyncIt
             raise PermissionError(answer)
         if reply.status not in (200, 206, 416):
             raise OSError(answer)
+        transport: Any = reply.connection and reply.connection.transport
+        if hasattr(transport, "max_size"):  # asyncio takes 256 KB from the socket for each turn of its loop.
+            transport.max_size = _BUFFER
         yield reply
 
 
