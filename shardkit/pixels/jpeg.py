@@ -31,8 +31,8 @@ _START, _END = b"\xff\xd8", b"\xff\xd9"
 _FILLER = bytes(range(1, 255, 3))
 _PICTURE_LIST = 0xB002
 _LOST_PIXELS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST|inconsistent progression", re.I)
-# Reduced decoding keeps this many times the target. At 2, photographs were off by over half a grey level on average.
-_SPARE_RESOLUTION = 2.75
+# Reduced decoding keeps this many times the target. With less, detailed photographs are off by half a grey level.
+_SPARE_RESOLUTION = 3
 # Small photographs are sharp to the pixel: reduced for a 32 or 64 px target, one in five was off by more than that.
 _LEAST_REDUCED_SIDE = 600
 

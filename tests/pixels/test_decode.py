@@ -241,7 +241,7 @@ def test_too_many_pixels_are_refused_from_the_header():
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize(("target", "factor"), [(120, 2), (60, 4), (30, 8)])
+@pytest.mark.parametrize(("target", "factor"), [(110, 2), (55, 4), (27, 8)])
 def test_reduced_decoding_stays_close_and_in_place(orientation, target, factor, monkeypatch):
     monkeypatch.setattr("shardkit.pixels.jpeg._LEAST_REDUCED_SIDE", 1)  # So that a small file meets every factor.
     data = saved(photo(665, 801), "JPEG", orientation, quality=92)
