@@ -6,11 +6,13 @@ BIN := .venv/bin
 demo: .venv/installed-demo
 	$(BIN)/python examples/digits.py
 
+# Tests start many processes, which under PYTHONDONTWRITEBYTECODE would each compile the package.
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q shardkit
 	$(BIN)/pytest
 
 # make bench ARGS="--photos DIR --data DIR"; see docs/performance.md.

@@ -1,6 +1,7 @@
 """Run benchmarks, save their results and rewrite docs/performance.md."""
 
 import argparse
+import compileall
 import sys
 import time
 from dataclasses import replace
@@ -33,6 +34,7 @@ def main() -> int:
     chosen = [known[name] for name in options.names or known]
     if not any(_narrowed(benchmark, options).contenders for benchmark in chosen):
         parser.error("--only matches no contender. --list shows their names.")
+    compileall.compile_dir(ROOT / "shardkit", quiet=1)  # As pip does, and did for the peers.
     action = _list if options.list else _prepare if options.prepare else _run
     succeeded = [action(benchmark, options, setting) for benchmark in chosen]
     return 0 if all(succeeded) else 1

@@ -21,7 +21,7 @@ _COMPARED = 16
 
 
 def define(setting: Setting) -> Iterator[Benchmark]:
-    arrays = images_150kb(setting).part(3)
+    arrays = images_150kb(setting)
     npy = Data(arrays.folder(setting, "one-npy"), partial(_write_npy, arrays))
     path = npy.path / "data.npy"
     yield Benchmark(
