@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -171,7 +172,8 @@ class LocalReader(RangeReader):
             return False
         sources = np.repeat(places + leads - offsets, np.diff(spans.bounds)) + ranges.offsets[spans.order]
         # NumPy lets go of the GIL for each copy, which pays only for large ones.
-        source, target = (sectors.data, out.data) if total < _SMALL * len(starts) else (sectors, out)
+        buffers: Any = (sectors.data, out.data) if total < _SMALL * len(starts) else (sectors, out)
+        source, target = buffers
         for at, size, start in _rows(sources, ranges.lengths[spans.order], starts[spans.order]):
             target[start : start + size] = source[at : at + size]
         return True
