@@ -1,6 +1,7 @@
 import gzip
 import io
 import pickle
+from types import SimpleNamespace
 
 import joblib
 import numpy as np
@@ -206,6 +207,7 @@ def test_gzip_shards_are_not_inflated_again_for_each_output(tmp_path, monkeypatc
         (tmp_path / f"{shard}.tgz").write_bytes(gzip.compress(tar_bytes(members)))
     opened, open_shard = [], shard_files.open_shard
     monkeypatch.setattr(shard_files, "open_shard", lambda store, name: opened.append(name) or open_shard(store, name))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=2**40, free=2**40))  # Copies need room.
     monkeypatch.setattr(shards, "_LARGEST_SHUFFLED_GZIP", 0 if large else 1 << 30)
     dataset = convert(str(tmp_path / "{0..3}.tgz"), tmp_path / "out", shards=10, shuffle=shuffle)
     assert [dataset[at]["bin"] for at in range(40)] == [bytes(divmod(at, 10)) for at in range(40)]
