@@ -44,15 +44,16 @@ def define(setting: Setting) -> Iterator[Benchmark]:
         [Target("shardkit", "seconds", at_most=1)],
     )
 
-    images = ours.array_shards(images_150kb(setting), setting, "tar")
+    jpegs = ours.photo_shards(setting, "jpeg-224px", setting.scaled(10_000, 300), resize=256, crop=224, encode="jpeg")
+    cases = {"150 KB samples": ours.array_shards(images_150kb(setting), setting, "tar"), "stored JPEGs": jpegs}
     yield Benchmark(
         "loader-waiting",
         "Waiting for data",
-        "An epoch of 150 KB samples whose consumer sleeps for twice the time that a batch takes to read, as it would "
-        "for a GPU. The wait for the first batch counts.",
-        [Contender("shardkit", partial(_waiting_trials, images.path), images)],
+        "An epoch whose consumer sleeps for twice the time that a batch takes to read, as it would for a GPU. The "
+        "wait for the first batch counts.",
+        [Contender(name, partial(_waiting_trials, data.path), data) for name, data in cases.items()],
         ["waited", "seconds"],
-        [Target("shardkit", "waited", at_most=2)],
+        [Target(name, "waited", at_most=2) for name in cases],
     )
 
 
