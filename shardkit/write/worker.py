@@ -25,6 +25,8 @@ _THREAD_VARIABLES = (
     *(f"{name}_NUM_THREADS" for name in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA", "NUMEXPR", "RAYON")),
     *("VECLIB_MAXIMUM_THREADS", "BLOSC_NTHREADS", "OPENCV_FOR_THREADS_NUM"),
 )
+# Or glibc hands each sample's buffers back to the system, and the next sample pays a page fault for every page.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 _CRASHES = {"SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL", "SIGTRAP", "EXIT"}
 
 _gauge = Gauge()
@@ -37,7 +39,9 @@ class Worker:
     def __init__(self, initializer: Callable[..., object] | None, initargs: tuple[Any, ...]) -> None:
         self.gauge = SharedGauge()
         # A crash is reported by the sample's name, so loky's dump of the stack is left off unless asked for.
-        env = {"PYTHONFAULTHANDLER": os.environ.get("PYTHONFAULTHANDLER", ""), **dict.fromkeys(_THREAD_VARIABLES, "1")}
+        defaults = {"PYTHONFAULTHANDLER": "", **_KEEP_FREED_MEMORY}
+        env = {name: os.environ.get(name, value) for name, value in defaults.items()}
+        env |= dict.fromkeys(_THREAD_VARIABLES, "1")
         self._executor = ProcessPoolExecutor(
             1, initializer=_start, initargs=(os.getpid(), self.gauge, initializer, initargs), env=env
         )
