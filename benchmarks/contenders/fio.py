@@ -22,7 +22,7 @@ def fio(name: str, shards: Data, direct: bool = True) -> Contender:
 
 
 def _trials(folder: Path, direct: bool) -> Iterator[Trial]:
-    if not direct:  # In order, which is the quickest way to fill the page cache.
+    if not direct:  # One plain reader, as `cat` is.
         return repeat(Trial(lambda: _read(folder, "--rw=read", "--bs=1M", "--direct=0", "--invalidate=0"), dict))
     # The choice waits for the first trial, when nothing else runs. The times are fio's own, and leave it out.
     return repeat(Trial(lambda: _read(folder, *_fastest(folder)), dict))
