@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from tests.scale.bucket import BUCKET, Bucket
-from tests.scale.seaweed import KEY, SECRET, find_weed, seaweed
+from tests.scale.seaweed import find_weed, point_clients_at, seaweed
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
@@ -53,21 +53,7 @@ def bucket(tmp_path_factory, monkeypatch):
     if find_weed() is None:
         pytest.skip("SeaweedFS (weed) is neither on PATH nor in build/seaweedfs, where .ci/run installs it")
     with seaweed(tmp_path_factory.mktemp("seaweed")) as port:
-        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
-            monkeypatch.delenv(name)
-        settings = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-        }
-        for name, value in settings.items():
-            monkeypatch.setenv(name, value)
+        point_clients_at(f"http://127.0.0.1:{port}", monkeypatch)
         bucket = Bucket(port, "blobs")
         bucket.system.call_s3("create_bucket", Bucket=BUCKET)
         yield bucket

@@ -1,57 +1,33 @@
 """A real HTTP server on loopback that serves a folder by ranges, and can be slow or faulty."""
 
 import re
-import socket
-import struct
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from tests.loopback import LoopbackServer, QuietHandler
 
-class WebServer(ThreadingHTTPServer):
+
+class WebServer(LoopbackServer):
     """`fault(path)` may return "503", "reset", "short", "stall", "flip", "shift" or "whole" for a request."""
 
-    request_queue_size = 256
-
     def __init__(self, folder, delay=0.0):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.folder, self.delay = Path(folder), delay
         self.fault = lambda path: None
         self.sent = []
         """The path and body size of each reply."""
-        self.stopping = threading.Event()
-        self.url = f"http://127.0.0.1:{self.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.stopping.set()
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, client_address):
-        """Clients hang up on faulty replies."""
 
     def shard_bytes(self):
         return sum(size for path, size in self.sent if "shard-" in path)
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *_):
-        pass
-
+class _Handler(QuietHandler):
     def do_GET(self):
         time.sleep(self.server.delay)
         path, fault = self.server.folder / unquote(urlsplit(self.path).path)[1:], self.server.fault(self.path)
         if fault == "reset":
-            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.reset_on_close()
             self.close_connection = True
         elif fault in ("503", "403") or not path.is_file():
             self._begin(int(fault) if fault in ("503", "403") else 404, 0)

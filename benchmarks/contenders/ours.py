@@ -43,6 +43,10 @@ def photo_shards(setting: Setting, name: str, samples: int, **options: Any) -> D
     return Data(setting.data / f"shardkit-{name}-{samples}", partial(convert, source.path, **options), [source])
 
 
+def jpeg_shards(setting: Setting, samples: int) -> Data:
+    return photo_shards(setting, "jpeg-224px", samples, resize=256, crop=224, encode="jpeg")
+
+
 def loader(name: str, expected: Expected, data: Data, batch_size: int, **options: Any) -> Contender:
     """`options` are the Loader's, with `page_cache` for its IOOptions."""
     reader = partial(read, data.path, batch_size, **{"shuffle": True, **options})

@@ -44,7 +44,7 @@ def define(setting: Setting) -> Iterator[Benchmark]:
         [Target("shardkit", "seconds", at_most=1)],
     )
 
-    jpegs = ours.photo_shards(setting, "jpeg-224px", setting.scaled(10_000, 300), resize=256, crop=224, encode="jpeg")
+    jpegs = ours.jpeg_shards(setting, setting.scaled(10_000, 300))
     cases = {"150 KB samples": ours.array_shards(images_150kb(setting), setting, "tar"), "stored JPEGs": jpegs}
     yield Benchmark(
         "loader-waiting",

@@ -46,7 +46,7 @@ def _normalized(setting: Setting) -> Benchmark:
 
 def _stored_jpegs(setting: Setting) -> Benchmark:
     count = setting.scaled(10_000, 300)
-    data = ours.photo_shards(setting, "jpeg-224px", count, resize=256, crop=SIDE, encode="jpeg")
+    data = ours.jpeg_shards(setting, count)
     expected = Pictures(count, same_pixels=True)
     return Benchmark(
         "read-jpeg",

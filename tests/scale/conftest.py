@@ -1,11 +1,10 @@
-import os
 import secrets
 
 import pytest
 
 from tests.scale.bucket import BUCKET, Bucket
 from tests.scale.proxy import Proxy
-from tests.scale.seaweed import KEY, SECRET, find_weed, seaweed
+from tests.scale.seaweed import find_weed, point_clients_at, seaweed
 
 
 @pytest.fixture(scope="package")
@@ -15,22 +14,8 @@ def s3_server(tmp_path_factory):
         pytest.skip("SeaweedFS (weed) is neither on PATH nor in build/seaweedfs, where .ci/run installs it")
     folder = tmp_path_factory.mktemp("seaweed")
     with seaweed(folder) as port, Proxy(port) as proxy, pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
-            patch.delenv(name)
-        settings = {
-            "AWS_ENDPOINT_URL": proxy.url,
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_MAX_ATTEMPTS": "2",  # Five, the default, take up to 15 s for each of our own attempts.
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-        }
-        for name, value in settings.items():
-            patch.setenv(name, value)
+        point_clients_at(proxy.url, patch)
+        patch.setenv("AWS_MAX_ATTEMPTS", "2")  # Five, the default, take up to 15 s for each of our own attempts.
         Bucket(port, "").system.call_s3("create_bucket", Bucket=BUCKET)
         yield proxy
 

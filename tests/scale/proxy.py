@@ -1,11 +1,9 @@
 """A proxy on loopback that counts another server's requests and can spoil them."""
 
 import http.client
-import socket
-import struct
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+
+from tests.loopback import LoopbackServer, QuietHandler
 
 
 class Exchange(NamedTuple):
@@ -15,49 +13,28 @@ class Exchange(NamedTuple):
     """Of the reply's body."""
 
 
-class Proxy(ThreadingHTTPServer):
+class Proxy(LoopbackServer):
     """`fault(method, path)` may return "503", "reset", "stall", "short" or "flip".
 
     The last two spoil the reply to a request that the server has carried out.
     """
 
-    request_queue_size = 256
-
     def __init__(self, port):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.target, self.url = port, f"http://127.0.0.1:{self.server_port}"
-        self.stopping = threading.Event()
+        super().__init__(_Handler)
+        self.target = port
         self.reset()
 
     def reset(self):
         self.fault, self.seen = lambda method, path: None, []
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-        return self
 
-    def __exit__(self, *_):
-        self.stopping.set()
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, client_address):
-        """Clients hang up on faulty replies."""
-
-
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *_):
-        pass
-
+class _Handler(QuietHandler):
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.fault(self.command, self.path)
         self.close_connection = fault is not None
         if fault == "reset":
-            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.reset_on_close()
         elif fault == "stall":
             self.server.stopping.wait(30)
         elif fault == "503":
