@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.harness.gpu import gpu_name
 from benchmarks.harness.model import PROJECT, ROOT, Benchmark, BenchmarkError, Setting
 from benchmarks.harness.report import rewrite_page, section
 from benchmarks.harness.results import save, saved_results, summarize
@@ -32,6 +33,10 @@ def main() -> int:
         rewrite_page(_PAGE, saved_results())
         return 0
     chosen = [known[name] for name in options.names or known]
+    if not options.list and any(benchmark.needs_gpu for benchmark in chosen) and not gpu_name():
+        if options.names:
+            parser.error("the gpu benchmarks need a CUDA device, and a torch and torchvision built for it.")
+        chosen = [benchmark for benchmark in chosen if not benchmark.needs_gpu]
     if not any(_narrowed(benchmark, options).contenders for benchmark in chosen):
         parser.error("--only matches no contender. --list shows their names.")
     compileall.compile_dir(ROOT / "shardkit", quiet=1)  # As pip does, and did for the peers.

@@ -25,7 +25,7 @@ def npy_files(arrays: Arrays, setting: Setting) -> Data:
 
 def over_npy(arrays: Arrays, setting: Setting, batch_size: int, limit: float) -> Contender:
     data = npy_files(arrays, setting)
-    reader = partial(_read, _NpyFiles(data.path, arrays.count), batch_size)
+    reader = partial(_read, NpyFiles(data.path, arrays.count), batch_size)
     return reading("DataLoader, npy files", reader, arrays, data, limit, environment=PEERS, shuffle="full")
 
 
@@ -38,6 +38,15 @@ def over_hdf5(arrays: Arrays, setting: Setting, batch_size: int, limit: float) -
 def over_image_folder(expected: Expected, data: Data, batch_size: int, limit: float) -> Contender:
     reader = partial(_read_image_folder, data.path, batch_size)
     return reading("ImageFolder on the originals", reader, expected, data, limit, environment=PEERS, shuffle="full")
+
+
+def image_folder(folder: Path) -> Any:
+    import_torchvision()
+    from torchvision import datasets, transforms
+
+    # np.array in ToTensor's place: like the others, it delivers uint8.
+    recipe = transforms.Compose([transforms.RandomResizedCrop(SIDE), transforms.RandomHorizontalFlip(), np.array])
+    return datasets.ImageFolder(folder, recipe)
 
 
 def import_torchvision() -> None:
@@ -57,7 +66,7 @@ def import_torchvision() -> None:
     import torchvision  # noqa: F401
 
 
-class _NpyFiles:
+class NpyFiles:
     def __init__(self, path: Path, count: int) -> None:
         self._path, self._count = path, count
 
@@ -93,12 +102,7 @@ def _read(dataset: Any, batch_size: int, workers: int = WORKERS_THAT_WAIT) -> It
 
 
 def _read_image_folder(folder: Path, batch_size: int) -> Iterator[Iterable[Batch]]:
-    import_torchvision()
-    from torchvision import datasets, transforms
-
-    # np.array in ToTensor's place: like the others, it delivers uint8.
-    recipe = transforms.Compose([transforms.RandomResizedCrop(SIDE), transforms.RandomHorizontalFlip(), np.array])
-    return _read(datasets.ImageFolder(folder, recipe), batch_size, CORES)
+    return _read(image_folder(folder), batch_size, CORES)
 
 
 def _write_npy(arrays: Arrays, folder: Path) -> None:

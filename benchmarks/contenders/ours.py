@@ -10,9 +10,10 @@ import numpy as np
 from benchmarks.harness.model import COLD, Contender, Data, Setting
 from benchmarks.workloads.arrays import Arrays
 from benchmarks.workloads.epochs import Batch, Expected, reading
-from benchmarks.workloads.photos import photos
+from benchmarks.workloads.photos import SIDE, photos
 
 CONTAINERS = {"tar": "tar", "tfrecord": "TFRecord"}
+RECIPE_SIDE = 320
 TO_NORMALIZED = {"resize": 256, "crop": 224, "normalize": "imagenet"}
 
 
@@ -45,6 +46,16 @@ def photo_shards(setting: Setting, name: str, samples: int, **options: Any) -> D
 
 def jpeg_shards(setting: Setting, samples: int) -> Data:
     return photo_shards(setting, "jpeg-224px", samples, resize=256, crop=224, encode="jpeg")
+
+
+def recipe_shards(setting: Setting, samples: int) -> Data:
+    return photo_shards(setting, f"jpeg-{RECIPE_SIDE}px", samples, resize=RECIPE_SIDE, encode="jpeg", quality=90)
+
+
+def imagenet_recipe() -> Any:
+    from shardkit.transforms import Compose, RandomFlip, RandomResizedCrop
+
+    return Compose([RandomResizedCrop(SIDE), RandomFlip()])
 
 
 def loader(name: str, expected: Expected, data: Data, batch_size: int, **options: Any) -> Contender:

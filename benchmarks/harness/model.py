@@ -102,3 +102,4 @@ class Benchmark:
     rounds: int = 5
     transient_bytes: int = 0
     """For data too large to keep, the size of one copy: contenders then go one by one, and each copy is deleted."""
+    needs_gpu: bool = False

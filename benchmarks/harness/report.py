@@ -2,7 +2,8 @@
 
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,7 +22,7 @@ def rewrite_page(page: Path, results: Sequence[Result]) -> None:
     chart = page.with_suffix(".png")
     if draw_chart(results, chart):
         blocks.insert(0, f"![The median rate of each contender, with its range]({chart.name})")
-    blocks += [*map(section, results), "### Machine and versions", _environment(results)]
+    blocks += [*map(section, results), "### Machines and versions", *_environments(results)]
     text, found = _MARKED.subn(lambda marks: f"{marks[1]}\n{_joined(blocks)}\n\n{marks[2]}", page.read_text())
     require(found, f"{page} has lost the comments that mark its results")
     page.write_text(text)
@@ -79,14 +80,14 @@ def _target(target: dict[str, Any]) -> list[str]:
     return [what, "" if target["value"] is None else number(target["value"]), goal, _VERDICTS[target["met"]]]
 
 
-def _environment(results: Sequence[Result]) -> str:
-    def distinct(values: Iterable[str]) -> list[str]:
-        return sorted(set(values))
-
-    machines = "; or ".join(distinct(result["machine"] for result in results))
-    dates = ", ".join(distinct(result["date"] for result in results))
-    versions = ", ".join(distinct(version for result in results for version in result["versions"]))
-    return _joined([_paragraph(f"{machines}. Measured on {dates}."), _paragraph(f"{versions}.")])
+def _environments(results: Sequence[Result]) -> Iterator[str]:
+    """Two paragraphs for each machine, the most used first."""
+    for place, (machine, _) in enumerate(Counter(result["machine"] for result in results).most_common()):
+        own = [result for result in results if result["machine"] == machine]
+        names = ", ".join(f"`{result['name']}`" for result in own) + ": " if place else ""
+        dates = ", ".join(sorted({result["date"] for result in own}))
+        yield _paragraph(f"{names}{machine}. Measured on {dates}.")
+        yield _paragraph(", ".join(sorted({version for result in own for version in result["versions"]})) + ".")
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.harness.gpu import gpu_name
 from benchmarks.harness.metrics import METRICS
 from benchmarks.harness.model import CORES, ROOT, Benchmark, Figures, Setting, Target
 from benchmarks.harness.process import python_of
@@ -41,7 +42,7 @@ def summarize(benchmark: Benchmark, entrants: Sequence[Entrant], setting: Settin
         "method": benchmark.method,
         "date": date.today().isoformat(),
         "rounds": benchmark.rounds,
-        "machine": _machine(setting.data),
+        "machine": _machine(setting.data) + (f", {gpu_name()}" if benchmark.needs_gpu else ""),
         "versions": _versions({entrant.contender.environment for entrant in entrants}),
         "metrics": list(benchmark.metrics),
         "rows": rows,

@@ -16,7 +16,6 @@ from benchmarks.workloads.epochs import Batch, reading
 from benchmarks.workloads.photos import SIDE, Pictures, photos
 
 _BATCH = 256
-_SHORT_SIDE = 320
 
 
 def define(setting: Setting) -> Iterator[Benchmark]:
@@ -63,21 +62,19 @@ def _stored_jpegs(setting: Setting) -> Benchmark:
 
 
 def _imagenet_recipe(setting: Setting) -> Benchmark:
-    from shardkit.transforms import Compose, RandomFlip, RandomResizedCrop
-
     count = setting.scaled(5_000, 300)
     originals, expected = photos(setting, count), Pictures(count)
-    data = ours.photo_shards(setting, f"jpeg-{_SHORT_SIDE}px", count, resize=_SHORT_SIDE, encode="jpeg", quality=90)
+    data, short_side = ours.recipe_shards(setting, count), ours.RECIPE_SIDE
     folder = dataloader.over_image_folder(expected, originals, _BATCH, limit=4)
     return Benchmark(
         "read-imagenet",
         "The ImageNet recipe",
-        f"{count:,} photographs as JPEGs of quality 90 with a short side of {_SHORT_SIDE} px; a random resized crop to "
+        f"{count:,} photographs as JPEGs of quality 90 with a short side of {short_side} px; a random resized crop to "
         f"224 px and a flip; uint8 batches of {_BATCH}.",
         [
-            ours.loader("shardkit", expected, data, _BATCH, transform=Compose([RandomResizedCrop(SIDE), RandomFlip()])),
-            ffcv.imagenet_recipe(expected, originals, _SHORT_SIDE, _BATCH),
-            dali.imagenet_recipe(expected, originals, _SHORT_SIDE, _BATCH),
+            ours.loader("shardkit", expected, data, _BATCH, transform=ours.imagenet_recipe()),
+            ffcv.imagenet_recipe(expected, originals, short_side, _BATCH),
+            dali.imagenet_recipe(expected, originals, short_side, _BATCH),
             folder,
         ],
         ["samples_per_s", "cpu_per_gb"],
