@@ -1,10 +1,10 @@
-"""Building one batch straight from the shards, as tasks that any thread may run."""
+"""Building batches straight from the shards, as tasks that any thread may run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -20,6 +20,13 @@ from shardkit.storage.buffers import BufferPool
 from shardkit.storage.store import Int64s
 
 _TASK_BYTES = 4 << 20  # Large enough to hide Python's cost per task, small enough to stay in the processor's cache.
+_COPYING_TASK_BYTES = 16 << 20  # A plain copy from memory is so quick that Python's cost would still show.
+
+
+class Built(NamedTuple):
+    step: Step
+    bytes_read: int
+    batch: Any
 
 
 class Delivery(Protocol):
@@ -52,20 +59,23 @@ class BatchJob(ABC):
     """The bytes held from the first task until the batch is handed over."""
     tasks: list[Task]
 
-    def __init__(self, step: Step, plan: Plan, fetcher: Fetcher, delivery: Delivery) -> None:
-        self.step, self._plan, self._fetcher, self._delivery = step, plan, fetcher, delivery
+    def __init__(self, steps: Sequence[Step], plan: Plan, fetcher: Fetcher, delivery: Delivery) -> None:
+        self._steps, self._plan, self._fetcher, self._delivery = steps, plan, fetcher, delivery
         self._stored_bytes = plan.stored_bytes()
 
-    def finish(self) -> tuple[Step, int, Any]:
-        """The step, the bytes that it read, and its batch."""
+    def finish(self) -> list[Built]:
         self._fetcher.clock.enter("convert")
-        batch = self._assemble()
-        positions = self.step.positions
-        batch["__index__"] = np.full_like(positions, FILLER) if self.step.is_filler else positions.copy()
-        return self.step, int(self._stored_bytes.sum()), self._delivery.finish(batch)
+        built, stop = [], 0
+        for step in self._steps:
+            first, stop = stop, stop + len(step.positions)
+            batch = self._assemble(slice(first, stop))
+            batch["__index__"] = np.full_like(step.positions, FILLER) if step.is_filler else step.positions.copy()
+            built.append(Built(step, int(self._stored_bytes[first:stop].sum()), self._delivery.finish(batch)))
+        return built
 
     @abstractmethod
-    def _assemble(self) -> Sample: ...
+    def _assemble(self, rows: slice) -> Sample:
+        """One step's batch."""
 
     def _output(self, field: Field, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> Output:
         shape = (self._plan.count, *row_shape)
@@ -73,9 +83,10 @@ class BatchJob(ABC):
 
     def _split(self, run: Callable[[int, int], None], costs: Int64s, working: Int64s) -> Iterator[Task]:
         """Tasks over runs of rows that cost about the same."""
+        size = _TASK_BYTES if working.any() or self._fetcher.waits() else _COPYING_TASK_BYTES
         bounds = [0, len(costs)]
-        if costs.sum() > _TASK_BYTES:
-            bounds[1:1] = (np.flatnonzero(np.diff((np.cumsum(costs) - costs) // _TASK_BYTES)) + 1).tolist()
+        if costs.sum() > size:
+            bounds[1:1] = (np.flatnonzero(np.diff((np.cumsum(costs) - costs) // size)) + 1).tolist()
         for first, stop in pairwise(bounds):
             yield Task(partial(run, first, stop), int(working[first:stop].sum()))
 
@@ -83,8 +94,8 @@ class BatchJob(ABC):
 class PlainJob(BatchJob):
     """With no transform the index gives every shape, so samples are read or decoded into their rows."""
 
-    def __init__(self, step: Step, plan: Plan, fetcher: Fetcher, delivery: Delivery) -> None:
-        super().__init__(step, plan, fetcher, delivery)
+    def __init__(self, steps: Sequence[Step], plan: Plan, fetcher: Fetcher, delivery: Delivery) -> None:
+        super().__init__(steps, plan, fetcher, delivery)
         self._outputs: dict[str, Output] = {}
         self._lists: dict[str, list[Any]] = {}
         self._lengths: dict[str, Int64s] = {}
@@ -115,15 +126,17 @@ class PlainJob(BatchJob):
         for name, values in self._lists.items():
             values[first:stop] = list(self._plan.values(self._fetcher, name, first, stop))
 
-    def _assemble(self) -> Sample:
+    def _assemble(self, rows: slice) -> Sample:
         plan = self._plan
-        values = {**plan.inline, **self._lists, **{name: output.array for name, output in self._outputs.items()}}
+        values = {name: column[rows].copy() for name, column in plan.inline.items()}
+        values |= {name: listed[rows] for name, listed in self._lists.items()}
+        values |= {name: output.rows(rows) for name, output in self._outputs.items()}
         batch = Sample({name: values[name] for name in plan.fields}, plan.fields)
         for name, present in plan.present.items():
             if not isinstance(batch[name], list):
-                add_companion(batch, f"{name}_present", present)
+                add_companion(batch, f"{name}_present", present[rows].copy())
         for name, lengths in self._lengths.items():
-            add_companion(batch, name, lengths)
+            add_companion(batch, name, lengths[rows])
         return batch
 
 

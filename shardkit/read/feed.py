@@ -1,15 +1,17 @@
 """One pass over a dataset in threads: steps in, batches out."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from shardkit.errors import ShardkitError
 from shardkit.formats.schema import Field
-from shardkit.read.batching import BatchJob, Delivery, PlainJob
+from shardkit.read.batching import Built, Delivery, PlainJob
+from shardkit.read.bundling import Bundle, divide, or_raise, steps_per_bundle
 from shardkit.read.clock import IDLE, Clock
 from shardkit.read.dataset import Dataset
 from shardkit.read.fetch import Fetcher
@@ -51,8 +53,10 @@ class Reading:
         )
         return Fetcher(hints, self.io.checksums)
 
-    def jobs(self, steps: Iterable[Step], fetcher: Fetcher, delivery: Delivery) -> Iterator[BatchJob]:
-        """A job for each step of one epoch."""
+    def jobs(self, steps: Iterable[Step], fetcher: Fetcher, delivery: Delivery) -> Iterator[Job]:
+        """The jobs that build these steps of one epoch."""
+        may_bundle = self.transformer is None and not self._is_remote()
+        memory = parse_size(self.io.memory, "memory")
         for group in self._groups(iter(steps)):
             draw = group[0].draw
             if places := [step.places for step in group if step.places is not None]:
@@ -61,26 +65,29 @@ class Reading:
                 plan = self.dataset._plan(np.concatenate([step.positions for step in group]), self.fields, draw)
             if upcoming := [step.upcoming for step in group if step.upcoming is not None and len(step.upcoming)]:
                 fetcher.will_need(Plan(self.dataset._locate_places(np.concatenate(upcoming), draw), self.fields).pieces)
-            first = 0
-            for step in group:
-                part, first = plan.part(first, first + len(step.positions)), first + len(step.positions)
+            for run, part in divide(group, plan, steps_per_bundle(plan, len(group), memory) if may_bundle else 1):
                 if self.transformer is None:
-                    yield PlainJob(step, part, fetcher, delivery)
+                    yield (Bundle if len(run) > 1 else PlainJob)(run, part, fetcher, delivery)
                 else:
-                    yield TransformedJob(step, part, fetcher, delivery, self.transformer)
+                    yield TransformedJob(run[0], part, fetcher, delivery, self.transformer)
 
     def _groups(self, steps: Iterator[Step]) -> Iterator[list[Step]]:
         """Steps to plan together. The first ones go alone, so that a large index does not delay them."""
         samples = min(_SAMPLES_PLANNED_AT_ONCE, _BYTES_PLANNED_AT_ONCE // self.dataset._sample_bytes)
-        for number, step in enumerate(steps):
-            yield [step, *islice(steps, max(0, min(number - 2, samples // len(step.positions) - 1)))]
+        done = 0
+        for step in steps:
+            group = [step, *islice(steps, max(0, min(done // 2, samples // len(step.positions)) - 1))]
+            done += len(group)
+            yield group
 
     def _read_ahead_bytes(self) -> int:
         """Runs of remote shards wait in this process's memory, so they take their share of the budget."""
-        is_remote = any(is_url(stored.shard_store.locate()) for stored in self.dataset._stored)
         # Worker processes could not share what each has fetched ahead, so they fetch only their own samples.
-        is_shared = not self.io.processes
-        return parse_size(self.io.memory, "memory") * 2 // 3 if is_remote and is_shared and self.reads_runs else 0
+        reads_ahead = self.reads_runs and self._is_remote() and not self.io.processes
+        return parse_size(self.io.memory, "memory") * 2 // 3 if reads_ahead else 0
+
+    def _is_remote(self) -> bool:
+        return any(is_url(stored.shard_store.locate()) for stored in self.dataset._stored)
 
 
 class Jobs(Protocol):
@@ -95,8 +102,6 @@ class Jobs(Protocol):
 
 
 class ThreadFeed:
-    """`take` gives each step with the bytes that it read and its batch."""
-
     def __init__(
         self, reading: Jobs, steps: Iterator[Step], delivery: Delivery, prepare_thread: Callable[[], None]
     ) -> None:
@@ -115,6 +120,7 @@ class ThreadFeed:
             return fetcher.clock
 
         self._fetcher = fetcher
+        self._built: deque[Built | ShardkitError] = deque()
         threads = thread_count(io)
         # While nothing waits for storage, threads beyond the cores only take turns at the GIL and cool the caches.
         computing = io.threads or min(threads, usable_cores())
@@ -125,8 +131,11 @@ class ThreadFeed:
     def start(self) -> None:
         self._prefetcher.start()
 
-    def take(self) -> tuple[Step, int, Any]:
-        return self._prefetcher.take()
+    def take(self) -> Built:
+        """The next step's batch."""
+        if not self._built:
+            self._built += self._prefetcher.take()
+        return or_raise(self._built.popleft())
 
     def stage_seconds(self) -> dict[str, float]:
         """The threads' time so far, by stage."""
@@ -139,4 +148,5 @@ class ThreadFeed:
         try:
             self._prefetcher.close()
         finally:
+            self._built.clear()
             self._fetcher.close()

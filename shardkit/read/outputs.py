@@ -45,12 +45,17 @@ class Output:
     def array(self) -> Any:
         with self._lock:
             if self._array is None:
-                memory = self._pool.lend(self.size)
-                if self._conversion is None:
-                    self._array = memory.view(self.dtype).reshape(self.shape)
-                else:
-                    self._array = self._conversion.view(memory, self.shape)
+                self._memory = self._pool.lend(self.size)
+                self._array = self._view(self._memory, self.shape)
             return self._array
+
+    def rows(self, rows: slice) -> Any:
+        """Some rows by themselves: slices of one tensor would share its storage, and its record of changes in place."""
+        array, count = self.array, rows.stop - rows.start
+        if count == self.shape[0]:
+            return array
+        row_size = self.size // self.shape[0]
+        return self._view(self._memory[rows.start * row_size : rows.stop * row_size], (count, *self.shape[1:]))
 
     def fill(self, fetcher: Fetcher, first: int, stop: int, read: Callable[[NDArray[Any]], None]) -> None:
         """Let `read` write some rows: straight into the batch, unless they are to be converted."""
@@ -74,6 +79,9 @@ class Output:
             self.array[row] = value
         else:
             self._conversion.apply(value[None], self.array[row : row + 1])
+
+    def _view(self, memory: NDArray[np.uint8], shape: tuple[int, ...]) -> Any:
+        return self._conversion.view(memory, shape) if self._conversion else memory.view(self.dtype).reshape(shape)
 
 
 def is_padded(field: Field) -> bool:

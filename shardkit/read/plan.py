@@ -52,8 +52,8 @@ class Plan:
         """Some of the samples, numbered from 0. Planning many small batches at once spares NumPy's cost per call."""
         part = copy.copy(self)
         part._sizes, part._first, part.count = self._sizes, self._first + first, stop - first
-        part.inline = {name: values[first:stop].copy() for name, values in self.inline.items()}
-        part.present = {name: present[first:stop].copy() for name, present in self.present.items()}
+        part.inline = {name: values[first:stop] for name, values in self.inline.items()}
+        part.present = {name: present[first:stop] for name, present in self.present.items()}
         return part
 
     def shapes(self, name: str) -> Int64s:
@@ -118,7 +118,7 @@ class Plan:
                 sizes.stored[reads.places] += reads.stored_bytes
                 if not is_array:
                     sizes.listed[reads.places] += reads.stored_bytes
-                elif not reads.is_verbatim:
+                if not (is_array and reads.is_verbatim):
                     sizes.staged[reads.places] += reads.stored_bytes
         return sizes
 

@@ -36,6 +36,14 @@ class Job(Protocol):
         """Called once all tasks are done, by the thread that did the last."""
 
 
+def run_alone(job: Job) -> Any:
+    """Do a whole job in the calling thread."""
+    tasks, job.tasks = job.tasks, []  # They refer to the job, and the cycle would hold the batch's memory.
+    for task in tasks:
+        task.run()
+    return job.finish()
+
+
 @dataclass
 class _Flight:
     job: Job | None
@@ -166,7 +174,7 @@ class Prefetcher:
         if job is None:
             return
         if len(self._flights) + len(self._handed_over) >= 2:
-            enough_work = sum(flight.task_count for flight in self._flights) >= 2 * len(self._threads)
+            enough_work = sum(flight.task_count for flight in self._flights) >= 2 * self._useful_threads()
             if self._held() + job.size > self._memory or (len(self._flights) >= _JOBS_AHEAD and enough_work):
                 return
         flight = _Flight(job, len(job.tasks), len(job.tasks), job.size)

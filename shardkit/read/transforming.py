@@ -35,8 +35,8 @@ class TransformedJob(BatchJob):
     """Shapes are known only after the transform. Pictures go into the batch as they come; the rest is stacked last."""
 
     def __init__(self, step: Step, plan: Plan, fetcher: Fetcher, delivery: Delivery, transformer: Transformer) -> None:
-        super().__init__(step, plan, fetcher, delivery)
-        self._transformer = transformer
+        super().__init__([step], plan, fetcher, delivery)
+        self._transformer, self._slots = transformer, step.slots
         self._key = derive_key(transformer.seed, step.epoch, 2)
         self._samples: list[dict[str, Any]] = [{}] * plan.count
         self._fields = dict(plan.fields)
@@ -64,7 +64,7 @@ class TransformedJob(BatchJob):
             self._samples[place] = {name: self._accept(name, value, fields, place) for name, value in result.items()}
 
     def _call(self, sample: Sample, place: int) -> Mapping[str, Any]:
-        rng = np.random.default_rng([self._key, self.step.slots[place]])
+        rng = np.random.default_rng([self._key, self._slots[place]])
         try:
             result = self._transformer.transform(sample, rng)
         except ShardkitError:
@@ -98,7 +98,7 @@ class TransformedJob(BatchJob):
         output.put(place, pixels)
         return output
 
-    def _assemble(self) -> Sample:
+    def _assemble(self, rows: slice) -> Sample:
         batch, companions, held = Sample(fields=self._fields), {}, 0
         for name in dict.fromkeys(name for sample in self._samples for name in sample):
             values = [sample.get(name) for sample in self._samples]

@@ -10,10 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
-from shardkit.read.batching import StoredDelivery
+from shardkit.read.batching import Built, StoredDelivery
 from shardkit.read.clock import IDLE, Clock
 from shardkit.read.feed import ThreadFeed
-from shardkit.read.order import Step
 from shardkit.read.prefetch import UNKNOWN_SIZE, Prefetcher, Task
 from shardkit.read.sample import Sample
 from shardkit.storage.buffers import BufferPool
@@ -115,7 +114,7 @@ class UploadFeed:
         self._feed.start()
         self._prefetcher.start()
 
-    def take(self) -> tuple[Step, int, Any]:
+    def take(self) -> Built:
         return self._prefetcher.take()
 
     def stage_seconds(self) -> dict[str, float]:
@@ -138,9 +137,9 @@ class _Upload:
     def _take(self) -> None:
         self._taken = self._feed.take()
 
-    def finish(self) -> tuple[Step, int, Batch]:
+    def finish(self) -> Built:
         step, bytes_read, batch = self._taken
         self._clock.enter("upload")
         tensors = self._uploader.upload(batch)
         self._clock.enter(IDLE)
-        return step, bytes_read, tensors
+        return Built(step, bytes_read, tensors)

@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
-from shardkit.read.batching import Delivery
+from shardkit.read.batching import Built, Delivery
 from shardkit.read.clock import Clock
 from shardkit.read.fetch import Fetcher
 from shardkit.read.options import IOOptions
@@ -40,13 +40,13 @@ class _RemoteJob:
     def size(self) -> int:
         return self._jobs.largest or UNKNOWN_SIZE
 
-    def finish(self) -> tuple[Step, int, Any]:
+    def finish(self) -> list[Built]:
         self._fetcher.clock.enter("convert")
         arrays = self._reply.batch
         batch = self._delivery.finish(arrays)
         # Twice at least: the worker's copy and this one, or this one and its conversion.
         self._jobs.largest = max(self._jobs.largest, sum(map(_bytes_of, [*arrays.values(), *batch.values()])))
-        return self._step, self._reply.bytes_read, batch
+        return [Built(self._step, self._reply.bytes_read, batch)]
 
     def _ask(self) -> None:
         worker, clock = self._jobs.idle.get(), self._fetcher.clock

@@ -17,6 +17,7 @@ from shardkit.read.clock import IDLE
 from shardkit.read.feed import Reading
 from shardkit.read.order import Step
 from shardkit.read.permutation import derive_key
+from shardkit.read.prefetch import run_alone
 from shardkit.storage.buffers import BufferPool
 from shardkit.storage.processes import die_with_starting_thread, exit_after_parent, leave_interrupts_to_parent
 from shardkit.torch.channel import Channel, Failed, Finished, Progress
@@ -102,10 +103,7 @@ class _WorkerPass:
             if self.reading.transformer:
                 _seed_global_generators(derive_key(self.reading.transformer.seed, step.epoch, 3, step.slots.start))
             (job,) = self.reading.jobs([step], self.fetcher, self._delivery)
-            tasks, job.tasks = job.tasks, []  # They refer to the job, and the cycle would hold the batch's memory.
-            for task in tasks:
-                task.run()
-            _, bytes_read, batch = job.finish()
+            ((_, bytes_read, batch),) = run_alone(job)
             self._delivery.pool.limit = max(self._delivery.pool.limit, 2 * job.size)
         finally:
             self.clock.enter(IDLE)

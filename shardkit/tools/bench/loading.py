@@ -9,11 +9,13 @@ from time import perf_counter
 from typing import Any
 
 from shardkit.read.batching import Delivery, StoredDelivery
+from shardkit.read.bundling import or_raise
 from shardkit.read.clock import IDLE
 from shardkit.read.dataset import Dataset
 from shardkit.read.feed import Reading, ThreadFeed
 from shardkit.read.options import IOOptions
 from shardkit.read.order import Cursor, Order, Shuffle, Step
+from shardkit.read.prefetch import run_alone
 from shardkit.read.steps import Steps
 from shardkit.storage.buffers import BufferPool
 from shardkit.tools.bench.rates import Cache, Rate, typical
@@ -85,11 +87,8 @@ class Runner:
         with closing(reading.fetcher()) as fetcher:
             fetcher.clock.enter("index")
             for job in reading.jobs(steps, fetcher, self._deliveries[setup.converts]):
-                while job.tasks:
-                    job.tasks.pop().run()
-                job.finish()
+                samples += sum(len(or_raise(built).step.slots) for built in run_alone(job))
                 fetcher.clock.enter("index")
-                samples += len(job.step.slots)
                 if perf_counter() > deadline:
                     break
             return {stage: spent / samples for stage, spent in fetcher.clock.seconds.items() if stage != IDLE}
