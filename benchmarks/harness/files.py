@@ -53,15 +53,16 @@ class Files:
         return self._cached_share() > 1 - _TOLERATED_SHARE
 
     def make_cached(self) -> None:
+        """Cached files are read too: Linux moves a page between lists on its second read, a cost paid only once."""
         buffer = bytearray(1 << 22)
         for _ in range(TRIES):
-            if self.is_cached():
-                return
             for path in self._paths:
                 with open(path, "rb", buffering=0) as file:
                     while file.readinto(buffer):
                         pass
-        require(self.is_cached(), "its files do not stay in the page cache")
+            if self.is_cached():
+                return
+        require(False, "its files do not stay in the page cache")
 
     def _cached_share(self) -> float:
         share = cached_share(self._paths)
