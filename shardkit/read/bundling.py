@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
 
 from shardkit.errors import ShardkitError
 from shardkit.read.batching import Built, Delivery, PlainJob
@@ -12,37 +15,53 @@ from shardkit.read.prefetch import Task, run_alone
 
 _BUNDLE_BYTES = 8 << 20
 _BUNDLES_IN_MEMORY = 64  # Enough for every thread, even where conversion makes each four times as large.
+_OBJECT_BYTES = 1 << 10  # What Python and the framework keep for one field of one batch.
+_MOST_STEPS = 64
+_MOST_SAMPLES_AWAITED = 1024  # One read shows no progress until it ends, and slow storage must not seem stalled.
+
+Run = tuple[Sequence[Step], Plan]
 
 
-def steps_per_bundle(plan: Plan, steps: int, memory: int) -> int:
-    """How many of a plan's steps to read as one. A batch that is padded to its longest sample goes alone."""
-    arrays = [plan.fields[name] for name in plan.reads if plan.fields[name].kind == "array"]
-    if steps == 1 or not all(field.is_fixed for field in arrays):
-        return 1
-    decoded = sum(math.prod(size or 0 for size in field.shape) * field.numpy_dtype.itemsize for field in arrays)
-    size = max(int(plan.stored_bytes().sum()), decoded * plan.count, 1)
-    return max(1, min(_BUNDLE_BYTES, memory // _BUNDLES_IN_MEMORY) * steps // size)
-
-
-def divide(steps: Sequence[Step], plan: Plan, at_once: int) -> Iterator[tuple[Sequence[Step], Plan]]:
-    """Runs of steps, each with its part of the plan."""
+def singly(steps: Sequence[Step], plan: Plan) -> Iterator[Run]:
+    """Each step with its part of the plan."""
     stop = 0
-    for number in range(0, len(steps), at_once):
-        run = steps[number : number + at_once]
-        first, stop = stop, stop + sum(len(step.positions) for step in run)
-        yield run, plan.part(first, stop)
+    for step in steps:
+        first, stop = stop, stop + len(step.positions)
+        yield [step], plan.part(first, stop)
+
+
+def bundled(steps: Sequence[Step], plan: Plan, memory: int, waits: bool) -> Iterator[Run]:
+    """Runs of steps with their parts of the plan. A large batch goes alone, as does one that is padded."""
+    arrays = [plan.fields[name] for name in plan.reads if plan.fields[name].kind == "array"]
+    if len(steps) == 1 or not all(field.is_fixed for field in arrays):
+        yield from singly(steps, plan)
+        return
+    limit = min(_BUNDLE_BYTES, memory // _BUNDLES_IN_MEMORY)
+    decoded = sum(math.prod(size or 0 for size in field.shape) * field.numpy_dtype.itemsize for field in arrays)
+    sizes = np.maximum(plan.stored_bytes(), max(decoded, limit // _MOST_SAMPLES_AWAITED if waits else 0))
+    rows = np.cumsum([0, *(len(step.positions) for step in steps)]).tolist()
+    totals = np.cumsum(np.add.reduceat(sizes, rows[:-1]) + _OBJECT_BYTES * (len(plan.fields) + 1))
+    first = 0
+    while first < len(steps):
+        fitting = int(totals.searchsorted(limit + (totals[first - 1] if first else 0), "right"))
+        stop = min(max(fitting, first + 1), first + _MOST_STEPS)
+        yield steps[first:stop], plan.part(rows[first], rows[stop])
+        first = stop
 
 
 def or_raise(built: Built | ShardkitError) -> Built:
-    if isinstance(built, ShardkitError):
+    if not isinstance(built, ShardkitError):
+        return built
+    try:
         raise built
-    return built
+    finally:
+        del built  # Its traceback holds this frame.
 
 
 class Bundle:
     def __init__(self, steps: Sequence[Step], plan: Plan, fetcher: Fetcher, delivery: Delivery) -> None:
         self._whole = PlainJob(steps, plan, fetcher, delivery)
-        self._singly = (PlainJob(*one, fetcher, delivery) for one in divide(steps, plan, 1))
+        self._singly = (PlainJob(*one, fetcher, delivery) for one in singly(steps, plan))
         self._built: list[Built | ShardkitError] = []
         self.size = self._whole.size
         self.tasks = [Task(self._build, max(task.working for task in self._whole.tasks))]
@@ -52,9 +71,10 @@ class Bundle:
         return self._built
 
     def _build(self) -> None:
-        try:
+        with suppress(ShardkitError):
             self._built += run_alone(self._whole)
-        except ShardkitError:
+        del self._whole
+        if not self._built:
             self._build_singly()
 
     def _build_singly(self) -> None:

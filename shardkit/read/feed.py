@@ -11,7 +11,7 @@ import numpy as np
 from shardkit.errors import ShardkitError
 from shardkit.formats.schema import Field
 from shardkit.read.batching import Built, Delivery, PlainJob
-from shardkit.read.bundling import Bundle, divide, or_raise, steps_per_bundle
+from shardkit.read.bundling import Bundle, bundled, or_raise, singly
 from shardkit.read.clock import IDLE, Clock
 from shardkit.read.dataset import Dataset
 from shardkit.read.fetch import Fetcher
@@ -65,7 +65,7 @@ class Reading:
                 plan = self.dataset._plan(np.concatenate([step.positions for step in group]), self.fields, draw)
             if upcoming := [step.upcoming for step in group if step.upcoming is not None and len(step.upcoming)]:
                 fetcher.will_need(Plan(self.dataset._locate_places(np.concatenate(upcoming), draw), self.fields).pieces)
-            for run, part in divide(group, plan, steps_per_bundle(plan, len(group), memory) if may_bundle else 1):
+            for run, part in bundled(group, plan, memory, fetcher.waits()) if may_bundle else singly(group, plan):
                 if self.transformer is None:
                     yield (Bundle if len(run) > 1 else PlainJob)(run, part, fetcher, delivery)
                 else:
@@ -134,7 +134,9 @@ class ThreadFeed:
     def take(self) -> Built:
         """The next step's batch."""
         if not self._built:
-            self._built += self._prefetcher.take()
+            taken = self._prefetcher.take()
+            self._built += taken
+            taken.clear()  # The traceback of an error in it would keep the list, and so the batches.
         return or_raise(self._built.popleft())
 
     def stage_seconds(self) -> dict[str, float]:
