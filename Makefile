@@ -13,7 +13,7 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q shardkit
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # make bench ARGS="--photos DIR --data DIR"; see docs/performance.md.
 bench: .venv/installed-bench bench-environments
