@@ -38,8 +38,8 @@ def _fastest(folder: Path) -> tuple[str, ...]:
 
 
 def _read(folder: Path, *options: str) -> Figures:
-    names = ":".join(path.name for path in sorted(folder.glob("shard-*")))
-    files = "--directory=" + str(folder).replace(":", r"\:"), f"--filename={names}"
+    names = (f"--filename={path.name}" for path in sorted(folder.glob("shard-*")))  # One option holds 4,096 characters.
+    files = "--directory=" + str(folder).replace(":", r"\:"), *names
     fixed = "--readonly", "--output-format=json", "--name=shards", "--direct=1", "--ioengine=libaio"
     output = run("fio", *fixed, *files, *options)
     (job,) = json.loads(output[output.index("{") :])["jobs"]
