@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from dataclasses import replace
 
@@ -93,6 +95,15 @@ def test_a_source_gets_a_forecast_of_its_converted_size(photos, tmp_path):
     assert forecast["size"] == pytest.approx(actual.size, rel=0.02)
     assert forecast["gain"] == pytest.approx(forecast["cold"]["samples_per_second"] / forecast["ordinary"])
     assert sorted(photos.rglob("*")) == before
+
+
+def test_a_dataloader_that_cannot_hand_over_is_an_error_not_a_hang(photos, tmp_path):
+    """A socket's path holds about 100 characters. A new process, since Python settles on one temporary folder."""
+    (folder := tmp_path / ("long" * 30)).mkdir()
+    command = [sys.executable, "-m", "shardkit", "bench", photos, "--seconds", "1"]
+    outcome = subprocess.run(command, env=os.environ | {"TMPDIR": str(folder)}, capture_output=True, timeout=60)
+    assert (outcome.returncode, b"a short TMPDIR" in outcome.stderr) == (1, True)
+    assert b"Traceback" not in outcome.stderr
 
 
 def test_a_small_dataset_is_measured_in_several_batches(tmp_path):

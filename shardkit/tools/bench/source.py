@@ -7,13 +7,14 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from shardkit.errors import BadSampleError, DataError, ShardkitError, import_extra
+from shardkit.errors import BadSampleError, DataError, LoaderError, ShardkitError, import_extra
 from shardkit.formats.manifest import read_manifest
 from shardkit.pixels.decode import decode_image
 from shardkit.pixels.geometry import crop_offset, resized_size
@@ -124,9 +125,10 @@ def _ordinary_rate(source: Source, pixels: PixelOptions, cache: Cache, workers: 
     batches = iter(data.DataLoader(dataset, batch_size, num_workers=workers, collate_fn=_collate))
     samples, began = 0, perf_counter()
     for batch in batches:
-        if isinstance(batch, str):
-            raise DataError(batch)
-        samples, elapsed = samples + batch[0], perf_counter() - began
+        if isinstance(batch, ShardkitError):
+            raise batch
+        count, _ = ForkingPickler.loads(batch)
+        samples, elapsed = samples + count, perf_counter() - began
         if elapsed > seconds:
             break
     return samples / elapsed
@@ -177,14 +179,21 @@ class _OrdinaryDataset:
         return (np.asarray(image, np.float32) / 255 - mean) / std
 
 
-def _collate(samples: list[Any]) -> Any:
+def _collate(samples: list[Any]) -> bytes | ShardkitError:
     import torch
 
     if failure := next((sample for sample in samples if isinstance(sample, str)), None):
-        return failure
+        return DataError(failure)
     # One tensor for the batch, as stacking gives, but for samples of any shape.
     flat = [array.reshape(-1).view(np.uint8) for sample in samples for array in sample]
-    return len(samples), torch.from_numpy(np.concatenate([np.empty(0, np.uint8), *flat]))
+    batch = torch.from_numpy(np.concatenate([np.empty(0, np.uint8), *flat]))
+    try:  # The DataLoader would pickle it in a thread whose failure leaves the main process waiting for ever.
+        return bytes(ForkingPickler.dumps((len(samples), batch)))
+    except (OSError, RuntimeError) as error:
+        return LoaderError(
+            f"An ordinary DataLoader cannot hand over its batches here: {error}. It needs room in /dev/shm and a short "
+            "TMPDIR. Change those, or convert the source and run bench on the result, which needs neither."
+        )
 
 
 @contextmanager
