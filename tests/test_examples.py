@@ -6,13 +6,14 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import psutil
 import pytest
 from PIL import Image
 
-from tests.scale.bucket import BUCKET, Bucket
+from tests.scale.bucket import Bucket, create_bucket
 from tests.scale.seaweed import find_weed, point_clients_at, seaweed
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
@@ -21,13 +22,13 @@ EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 @pytest.fixture
 def python(tmp_path):
     """Runs Python in `tmp_path`, on the CPU, under torchrun if given `ranks`. Returns the output."""
-    (tmp_path / "temporary").mkdir()
+    temporary = TemporaryDirectory()  # Not under `tmp_path`, which is too long for a DataLoader's sockets.
     settings = {
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "KERAS_HOME": str(tmp_path / "keras"),
         "OMP_NUM_THREADS": "1",
-        "TMPDIR": str(tmp_path / "temporary"),
+        "TMPDIR": temporary.name,
     }
 
     def run(*arguments, ranks=None):
@@ -44,7 +45,8 @@ def python(tmp_path):
         assert "Traceback" not in err, err
         return out
 
-    return run
+    with temporary:
+        yield run
 
 
 @pytest.fixture
@@ -54,9 +56,8 @@ def bucket(tmp_path_factory, monkeypatch):
         pytest.skip("SeaweedFS (weed) is neither on PATH nor in build/seaweedfs, where .ci/run installs it")
     with seaweed(tmp_path_factory.mktemp("seaweed")) as port:
         point_clients_at(f"http://127.0.0.1:{port}", monkeypatch)
-        bucket = Bucket(port, "blobs")
-        bucket.system.call_s3("create_bucket", Bucket=BUCKET)
-        yield bucket
+        create_bucket(port)
+        yield Bucket(port, "blobs")
 
 
 def torchrun(ranks):

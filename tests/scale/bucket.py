@@ -32,6 +32,13 @@ class Bucket:
         return [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
 
 
+def create_bucket(port):
+    """Writes one object too: a new SeaweedFS fails first writes that come together, while it finds its master."""
+    system = Bucket(port, "").system
+    system.call_s3("create_bucket", Bucket=BUCKET)
+    system.pipe_file(f"{BUCKET}/first", b"first")
+
+
 def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

@@ -2,22 +2,30 @@ import secrets
 
 import pytest
 
-from tests.scale.bucket import BUCKET, Bucket
+from tests.scale.bucket import Bucket, create_bucket
 from tests.scale.proxy import Proxy
 from tests.scale.seaweed import find_weed, point_clients_at, seaweed
 
 
-@pytest.fixture(scope="package")
-def s3_server(tmp_path_factory):
-    """Clients in this process and its children reach SeaweedFS through the proxy, and never ask a metadata service."""
+@pytest.fixture(scope="session")
+def proxied_seaweed(tmp_path_factory):
+    """One for the process, which may leave this package and come back: fsspec keeps its clients, with their address."""
     if find_weed() is None:
         pytest.skip("SeaweedFS (weed) is neither on PATH nor in build/seaweedfs, where .ci/run installs it")
-    folder = tmp_path_factory.mktemp("seaweed")
-    with seaweed(folder) as port, Proxy(port) as proxy, pytest.MonkeyPatch.context() as patch:
-        point_clients_at(proxy.url, patch)
-        patch.setenv("AWS_MAX_ATTEMPTS", "2")  # Five, the default, take up to 15 s for each of our own attempts.
-        Bucket(port, "").system.call_s3("create_bucket", Bucket=BUCKET)
+    with seaweed(tmp_path_factory.mktemp("seaweed")) as port, Proxy(port) as proxy:
+        with pytest.MonkeyPatch.context() as patch:
+            point_clients_at(proxy.url, patch)
+            create_bucket(port)
         yield proxy
+
+
+@pytest.fixture(scope="package")
+def s3_server(proxied_seaweed):
+    """Clients in this process and its children reach SeaweedFS through the proxy, and never ask a metadata service."""
+    with pytest.MonkeyPatch.context() as patch:
+        point_clients_at(proxied_seaweed.url, patch)
+        patch.setenv("AWS_MAX_ATTEMPTS", "2")  # Five, the default, take up to 15 s for each of our own attempts.
+        yield proxied_seaweed
 
 
 @pytest.fixture(scope="package")
