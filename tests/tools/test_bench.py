@@ -1,6 +1,7 @@
 """What bench reports and concludes. Whether it names the right limit on a real machine is shown in benchmarks/."""
 
 import json
+import multiprocessing.util
 import os
 import shutil
 import subprocess
@@ -97,6 +98,7 @@ def test_a_source_gets_a_forecast_of_its_converted_size(photos, tmp_path):
     assert sorted(photos.rglob("*")) == before
 
 
+@pytest.mark.skipif(hasattr(multiprocessing.util, "_get_base_temp_dir"), reason="this Python avoids a long TMPDIR")
 def test_a_dataloader_that_cannot_hand_over_is_an_error_not_a_hang(photos, tmp_path):
     """A socket's path holds about 100 characters. A new process, since Python settles on one temporary folder."""
     (folder := tmp_path / ("long" * 30)).mkdir()
