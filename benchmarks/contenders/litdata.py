@@ -60,6 +60,7 @@ def _optimize(sample: Callable[[Any], Any], inputs: Sequence[Any], folder: Path)
 
 def _read(folder: Path, batch_size: int) -> Iterator[Iterable[Batch]]:
     litdata = _litdata()
-    dataset = litdata.StreamingDataset(str(folder), shuffle=True)
+    # By default it decodes arrays in windows, and a shuffled epoch decodes each window many times over.
+    dataset = litdata.StreamingDataset(str(folder), shuffle=True, batch_decode=0)
     # With persistent_workers, an epoch that follows an abandoned one repeats samples.
     return repeat(litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=CORES))
