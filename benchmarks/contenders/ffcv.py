@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -112,8 +111,12 @@ def _read(
     )
 
     def epoch() -> Iterator[Batch]:
-        with closing(iter(loader)) as batches:
+        batches = iter(loader)
+        try:
             yield from ((samples.numpy().view(dtype), labels) for samples, labels in batches)
+        finally:
+            batches.close()
+            batches.join(2)  # Its thread reads on after a stopped epoch, and pages that it maps cannot be evicted.
 
     while True:
         yield epoch()
