@@ -13,8 +13,8 @@ import psutil
 import pytest
 from PIL import Image
 
-from tests.scale.bucket import Bucket, create_bucket
-from tests.scale.seaweed import find_weed, point_clients_at, seaweed
+from tests.scale.bucket import Bucket, server_with_bucket
+from tests.scale.seaweed import point_clients_at
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
@@ -52,11 +52,8 @@ def python(tmp_path):
 @pytest.fixture
 def bucket(tmp_path_factory, monkeypatch):
     """A folder on SeaweedFS, which is the only server that the environment then leads to."""
-    if find_weed() is None:
-        pytest.skip("SeaweedFS (weed) is neither on PATH nor in build/seaweedfs, where .ci/run installs it")
-    with seaweed(tmp_path_factory.mktemp("seaweed")) as port:
+    with server_with_bucket(tmp_path_factory.mktemp("seaweed")) as port:
         point_clients_at(f"http://127.0.0.1:{port}", monkeypatch)
-        create_bucket(port)
         yield Bucket(port, "blobs")
 
 

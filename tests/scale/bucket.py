@@ -2,10 +2,12 @@
 
 import json
 import os
+from contextlib import contextmanager
 
+import pytest
 import s3fs
 
-from tests.scale.seaweed import KEY, SECRET
+from tests.scale.seaweed import KEY, SECRET, find_weed, point_clients_at, seaweed
 
 BUCKET = "tests"
 
@@ -32,11 +34,19 @@ class Bucket:
         return [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
 
 
-def create_bucket(port):
-    """Writes one object too: a new SeaweedFS fails first writes that come together, while it finds its master."""
-    system = Bucket(port, "").system
-    system.call_s3("create_bucket", Bucket=BUCKET)
-    system.pipe_file(f"{BUCKET}/first", b"first")
+@contextmanager
+def server_with_bucket(folder):
+    """Gives the S3 port, or skips the test."""
+    if find_weed() is None:
+        pytest.skip("SeaweedFS (weed) is neither on PATH nor in build/seaweedfs, where .ci/run installs it")
+    with seaweed(folder) as port:
+        with pytest.MonkeyPatch.context() as patch:
+            point_clients_at(f"http://127.0.0.1:{port}", patch)
+            system = Bucket(port, "").system
+            system.call_s3("create_bucket", Bucket=BUCKET)
+            # A new SeaweedFS fails first writes that come together, while it finds its master.
+            system.pipe_file(f"{BUCKET}/first", b"first")
+        yield port
 
 
 def files_in(folder):

@@ -2,20 +2,15 @@ import secrets
 
 import pytest
 
-from tests.scale.bucket import Bucket, create_bucket
+from tests.scale.bucket import Bucket, server_with_bucket
 from tests.scale.proxy import Proxy
-from tests.scale.seaweed import find_weed, point_clients_at, seaweed
+from tests.scale.seaweed import find_weed, point_clients_at
 
 
 @pytest.fixture(scope="session")
 def proxied_seaweed(tmp_path_factory):
     """One for the process, which may leave this package and come back: fsspec keeps its clients, with their address."""
-    if find_weed() is None:
-        pytest.skip("SeaweedFS (weed) is neither on PATH nor in build/seaweedfs, where .ci/run installs it")
-    with seaweed(tmp_path_factory.mktemp("seaweed")) as port, Proxy(port) as proxy:
-        with pytest.MonkeyPatch.context() as patch:
-            point_clients_at(proxy.url, patch)
-            create_bucket(port)
+    with server_with_bucket(tmp_path_factory.mktemp("seaweed")) as port, Proxy(port) as proxy:
         yield proxy
 
 
