@@ -143,12 +143,12 @@ class _OrdinaryDataset:
     def __len__(self) -> int:
         return len(self._source)
 
-    def __getitem__(self, number: int) -> list[Any] | str:
-        """A sample's arrays, or the message of its failure, which a DataLoader would wrap in a traceback."""
+    def __getitem__(self, number: int) -> list[Any] | DataError:
+        """A sample's arrays, or its failure: a DataLoader would wrap a raised one in a traceback."""
         try:
             values = [self._array(value) for value in self._source.load(number).values()]
         except ShardkitError as error:
-            return str(error)
+            return DataError(str(error))
         return [np.ascontiguousarray(value) for value in values if isinstance(value, np.ndarray)]
 
     def _array(self, value: Any) -> Any:
@@ -182,8 +182,8 @@ class _OrdinaryDataset:
 def _collate(samples: list[Any]) -> bytes | ShardkitError:
     import torch
 
-    if failure := next((sample for sample in samples if isinstance(sample, str)), None):
-        return DataError(failure)
+    if failure := next((sample for sample in samples if isinstance(sample, DataError)), None):
+        return failure
     # One tensor for the batch, as stacking gives, but for samples of any shape.
     flat = [array.reshape(-1).view(np.uint8) for sample in samples for array in sample]
     batch = torch.from_numpy(np.concatenate([np.empty(0, np.uint8), *flat]))
