@@ -48,6 +48,8 @@ class Codec:
     """Whether the stored bytes are the source's image file, unchanged."""
     mask_codec: "Codec | None" = None
     """The codec for masks when images use this one. None if this one stores masks too."""
+    format_version: int = 1
+    """The first version of the format that has it."""
 
     @property
     def can_write(self) -> bool:

@@ -34,6 +34,8 @@ class Role:
     """How many numbers make one item of coordinates. A field holds (K, width) of them, or the same flattened."""
     has_sides: bool = False
     """Whether items can be a left and a right one, which swap in a mirror image: see `RandomFlip(pairs=)`."""
+    format_version: int = 1
+    """The first version of the format that has it."""
 
     def pairs(self, values: NDArray[Any]) -> NDArray[np.float64]:
         """The (N, 2) x, y pairs that coordinates consist of."""

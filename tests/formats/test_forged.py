@@ -45,8 +45,8 @@ def test_no_name_leads_out_of_the_directory(forge, name):
 
 
 def test_a_newer_version_says_to_upgrade_whatever_else_it_holds(forge):
-    with pytest.raises(DataError, match=r"version 2.*Upgrade shardkit\.$"):
-        shardkit.open(forge(lambda manifest, *_: manifest.update(version=2, fields="new", shards=None)))
+    with pytest.raises(DataError, match=r"version 3.*Upgrade shardkit\.$"):
+        shardkit.open(forge(lambda manifest, *_: manifest.update(version=3, fields="new", shards=None)))
 
 
 @pytest.mark.parametrize(
