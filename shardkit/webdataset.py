@@ -19,7 +19,7 @@ from shardkit.formats.tar import is_class_label, is_npy_value, member_stem
 from shardkit.loader.delivery import Conversions
 from shardkit.loader.options import checked_ranks, even_share, resolve_ranks, torch_process_group
 from shardkit.read.dataset import Dataset
-from shardkit.read.read_plan import Sample
+from shardkit.read.sample import Sample
 from shardkit.read.stored import ShardRun, StoredDataset, as_dataset, check_shard_size, shard_runs, shuffle_buffer_size
 
 wds = import_extra("webdataset", "webdataset", "shardkit.webdataset")

@@ -11,7 +11,7 @@ from PIL import Image, ImageEnhance
 from shardkit.errors import UsageError
 from shardkit.formats.schema import Field, Normalization
 from shardkit.kernels.warp import PADDINGS
-from shardkit.read.read_plan import Sample
+from shardkit.read.sample import Sample
 from shardkit.transforms import (
     CenterCrop,
     ColorJitter,

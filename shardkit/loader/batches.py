@@ -18,7 +18,8 @@ from shardkit.loader.delivery import INDEX, Built, Conversion, Delivery, has_len
 from shardkit.loader.order import FILLER, Step
 from shardkit.loader.prefetch import ReadTask
 from shardkit.read.fetch import Fetcher
-from shardkit.read.read_plan import ReadPlan, Sample
+from shardkit.read.read_plan import ReadPlan
+from shardkit.read.sample import Sample
 from shardkit.storage.buffers import BufferPool
 from shardkit.storage.ranges import Int64s
 

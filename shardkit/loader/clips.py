@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.read.read_plan import Sample
+from shardkit.read.sample import Sample
 
 
 class ShortClips:

@@ -15,7 +15,7 @@ from shardkit.loader.order import Step
 from shardkit.pixels.normalize import IMAGENET, normalize
 from shardkit.read.dataset import scaling_of
 from shardkit.read.locator import ClipLengths
-from shardkit.read.read_plan import Sample
+from shardkit.read.sample import Sample
 from shardkit.storage.buffers import BufferPool
 
 INDEX = "__index__"

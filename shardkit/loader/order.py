@@ -12,7 +12,7 @@ from shardkit.errors import UsageError, check_choice
 from shardkit.formats.index.index import expand_runs
 from shardkit.loader.options import even_share
 from shardkit.read.dataset import Dataset, class_ids
-from shardkit.read.permutation import ORDER_VERSION, derive_key, permute, uniform, view_draw
+from shardkit.read.permutation import ORDER_VERSION, Draw, derive_key, permute, uniform
 from shardkit.storage.ranges import Int64s
 
 # These three decide the order, so they are fixed: IOOptions must never change results.
@@ -172,7 +172,7 @@ class Step(NamedTuple):
     positions: Int64s
     is_filler: bool
     """Whether the rank has run out of samples, and repeats one to keep in step with the others."""
-    draw: int
+    draw: Draw
     """Fixes the epoch's random clips and patches."""
     upcoming: Int64s | None
     """Records that are best fetched now, in long runs, for later batches."""
@@ -210,7 +210,7 @@ class Order:
             blocks = self._blocks(cursor.epoch)
             layouts = blocks.layouts_from(cursor.slot, steps.world_size, steps.batch_size, cursor.layouts)
             cursor = replace(cursor, layouts=layouts)
-        count, draw = len(steps), view_draw(self._seed, cursor.epoch)
+        count, draw = len(steps), Draw(self._seed, cursor.epoch)
         at_once = max(1, _SLOTS_AT_ONCE // steps.batch_size)
         for first in range(0, count, at_once):
             numbers = range(first, min(count, first + at_once))

@@ -30,6 +30,7 @@ from shardkit.parallel.system import available_memory
 from shardkit.read.dataset import Dataset
 from shardkit.read.fetch import Fetcher, Pieces
 from shardkit.read.locator import Locator, Selection, ShardSet
+from shardkit.read.permutation import Draw
 from shardkit.read.read_plan import ReadPlan
 from shardkit.read.views import View
 from shardkit.storage.buffers import allocate
@@ -145,10 +146,10 @@ class _WithRows(View):
     def __len__(self) -> int:
         return len(self._parent)
 
-    def locate(self, positions: Int64s, draw: int) -> list[Selection]:
+    def locate(self, positions: Int64s, draw: Draw) -> list[Selection]:
         return list(map(self._with_rows, self._parent.locate(positions, draw)))
 
-    def locate_records(self, records: Int64s, draw: int) -> list[Selection]:
+    def locate_records(self, records: Int64s, draw: Draw) -> list[Selection]:
         return list(map(self._with_rows, self._parent.locate_records(records, draw)))
 
     def _with_rows(self, selection: Selection) -> Selection:
@@ -212,7 +213,9 @@ def _survey(reading: ReadSettings, on_device: dict[str, Field], device_room: int
     seen = {stored: np.zeros(len(stored), bool) for stored in locator.shard_sets}
     found: dict[ShardSet, list[Pieces]] = {stored: [] for stored in seen}
     host_room, on_host_bytes, on_device_bytes = _host_room(), 0, 0
-    for selection in (some for positions in locator.runs(_PLANNED_AT_ONCE) for some in locator.locate(positions, 0)):
+    for selection in (
+        some for positions in locator.runs(_PLANNED_AT_ONCE) for some in locator.locate(positions, Draw())
+    ):
         if selection.window is not None and on_device:  # Clips and patches are cut on the host.
             return _survey(reading, {}, 0)
         stored, records = selection.stored, selection.flattened().records

@@ -19,7 +19,8 @@ from shardkit.loader.prefetch import UNKNOWN_SIZE
 from shardkit.read.fetch import Fetcher
 from shardkit.read.locator import ClipLengths
 from shardkit.read.permutation import derive_key
-from shardkit.read.read_plan import ReadPlan, Sample
+from shardkit.read.read_plan import ReadPlan
+from shardkit.read.sample import Sample
 from shardkit.transforms.base import Run, segments
 
 Transform = Callable[[Sample, np.random.Generator], Mapping[str, Any]]
@@ -111,7 +112,10 @@ class TransformedJob(BatchJob):
             except Exception as error:
                 raise LoaderError(f"transform(sample, rng) raised {error!r} on {sample_name}.") from error
             if not isinstance(result, Mapping):
-                raise UsageError(f"A transform must return the sample as a dict, not a {type(result).__name__}.")
+                raise UsageError(
+                    f"A transform must return the sample as a dict, not a {type(result).__name__}, as it did for "
+                    f"{sample_name}. To leave samples out, use select(), or a transform at conversion."
+                )
             yield short.realigned(result) if short else result
 
     def _accept(self, name: str, value: Any, fields: Mapping[str, Field], number: int) -> Any:

@@ -14,15 +14,15 @@ from shardkit.formats.schema import Field, Normalization
 from shardkit.pixels.normalize import combine
 from shardkit.read.fetch import Fetcher
 from shardkit.read.locator import Locator, Selection
-from shardkit.read.permutation import view_draw
-from shardkit.read.read_plan import ReadPlan, Sample
+from shardkit.read.permutation import Draw
+from shardkit.read.read_plan import ReadPlan
+from shardkit.read.sample import Sample
 from shardkit.read.steps import ConsecutiveRows, is_whole_rows
 from shardkit.read.views import Subset, chosen_positions, find_positions
 from shardkit.read.windows import Clips, Patches
 from shardkit.storage.ranges import Int64s, ReadHints
 
 _MOST_CLASSES = 1 << 24
-_DRAW = view_draw(0, 0)  # Outside a Loader, random clips and patches are those of its first epoch with seed 0.
 
 
 def image_field(fields: Mapping[str, Field], name: str | None, any_of_several: bool = False) -> Field:
@@ -155,7 +155,7 @@ class Dataset:
 
     def stats(self, field: str | None = None) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Each channel's mean and standard deviation before normalisation, in the units that `normalize=` takes."""
-        selections = (some for positions in self.locator.runs() for some in self.locator.locate(positions, 0))
+        selections = (some for positions in self.locator.runs() for some in self.locator.locate(positions, Draw()))
         return channel_stats(image_field(self.fields, field), selections)
 
     def select(
@@ -194,7 +194,7 @@ class Dataset:
         return Dataset(ConsecutiveRows(self.locator, length, stride))
 
     def _plan(self, positions: Int64s, fields: Mapping[str, Field]) -> ReadPlan:
-        return ReadPlan(self.locator.locate(positions, _DRAW), fields)
+        return ReadPlan(self.locator.locate(positions, Draw()), fields)
 
     def _samples(self, positions: Int64s, fields: Mapping[str, Field]) -> Iterator[Sample]:
         plan, fetcher = self._plan(positions, fields), Fetcher(ReadHints())

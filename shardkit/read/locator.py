@@ -15,6 +15,7 @@ from shardkit.formats.index.build import IndexBuilder
 from shardkit.formats.index.index import NAME, POSITION_OF_RECORD, RECORD_AT_POSITION, Index
 from shardkit.formats.manifest import Manifest, read_manifest, store_of_shards
 from shardkit.formats.schema import Field
+from shardkit.read.permutation import Draw
 from shardkit.storage.ranges import Int64s, RangeReader, ReadHints
 from shardkit.storage.store import Store
 
@@ -82,14 +83,14 @@ class Locator(ABC):
         """The stored datasets that hold the samples."""
 
     @abstractmethod
-    def locate(self, positions: Int64s, draw: int) -> list[Selection]:
+    def locate(self, positions: Int64s, draw: Draw) -> list[Selection]:
         """The stored samples at these positions. `draw` fixes where random clips and patches lie."""
 
     def positions_of(self, records: Int64s) -> Int64s:
         """The positions of the samples that have these numbers in storage order."""
         return self._storage_order[records]
 
-    def locate_records(self, records: Int64s, draw: int) -> list[Selection]:
+    def locate_records(self, records: Int64s, draw: Draw) -> list[Selection]:
         """As `locate`, for samples that are numbered in storage order."""
         return self.locate(self.positions_of(records), draw)
 
@@ -120,7 +121,7 @@ class Locator(ABC):
         """What `look_up` finds in the index for each position."""
         blocks = []
         for positions in self.runs():
-            selections = self.locate(positions, 0)
+            selections = self.locate(positions, Draw())
             order = np.argsort(np.concatenate([some.numbers for some in selections]), kind="stable")
             blocks.append(np.concatenate([look_up(some) for some in selections])[order])
         return np.concatenate(blocks)
@@ -158,13 +159,13 @@ class ShardSet(Locator):
     def shard_sets(self) -> list["ShardSet"]:
         return [self]  # Not an attribute: a reference cycle would keep the index mapped until the next collection.
 
-    def locate(self, positions: Int64s, draw: int) -> list[Selection]:
+    def locate(self, positions: Int64s, draw: Draw) -> list[Selection]:
         return self.locate_records(self._look_up(RECORD_AT_POSITION, positions), draw)
 
     def positions_of(self, records: Int64s) -> Int64s:
         return self._look_up(POSITION_OF_RECORD, records)
 
-    def locate_records(self, records: Int64s, draw: int) -> list[Selection]:
+    def locate_records(self, records: Int64s, draw: Draw) -> list[Selection]:
         return [Selection(self, np.arange(len(records)), records)]
 
     def shards_of(self, records: Int64s) -> Int64s:

@@ -6,6 +6,7 @@ Saved Loader states and the bytes of converted datasets depend on these values: 
 import hashlib
 import math
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +24,23 @@ def derive_key(*parts: int) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def view_draw(seed: int, epoch: int) -> int:
-    """The key of an epoch's random clips and patches, independent of the key of its order."""
-    return derive_key(seed, epoch, 1)
+class Draw(NamedTuple):
+    """Fixes what is random in a view: its clips, its patches, and the samples of a mix.
+
+    Outside a Loader it is `Draw()`, that of the first epoch with seed 0.
+    """
+
+    seed: int = 0
+    epoch: int = 0
+    offset: int = 0
+    """Keeps apart the draws of datasets that are joined."""
+    keeps_samples: bool = False
+    """Whether a mix gives the samples of `Draw()`, because they were chosen by their positions."""
+
+    @property
+    def key(self) -> int:
+        """Independent of the key of the epoch's order."""
+        return derive_key(self.seed, self.epoch, 1) + self.offset
 
 
 def uniform(numbers: Int64s, key: int) -> NDArray[np.float64]:

@@ -12,19 +12,9 @@ from shardkit.formats.schema import Field
 from shardkit.read.fetch import Fetcher, Pieces
 from shardkit.read.field_reads import FieldReads
 from shardkit.read.locator import Selection
+from shardkit.read.sample import Sample, StoredOrigin
 from shardkit.read.steps import StackedReads, Stacks
 from shardkit.storage.ranges import Int64s
-
-
-class Sample(dict[str, Any]):
-    """A dict of values that also knows its `fields`, so that a transform can tell an image from a mask."""
-
-    def __init__(self, values: Any = (), fields: Mapping[str, Field] | None = None) -> None:
-        super().__init__(values)
-        self.fields: Mapping[str, Field] = getattr(values, "fields", {}) if fields is None else fields
-
-    def copy(self) -> "Sample":
-        return Sample(self)
 
 
 class _Sizes(NamedTuple):
@@ -85,9 +75,7 @@ class ReadPlan:
         return int(self._sizes.listed[self._first : self._first + self.count].sum())
 
     def name(self, number: int) -> str:
-        number += self._first
-        selection = next(selection for selection in self._selections if number in selection.numbers)
-        return selection.stored.name_of(selection.records[np.searchsorted(selection.numbers, number)])
+        return self._origins(number, number + 1)[0].name
 
     def read_into(self, fetcher: Fetcher, name: str, first: int, out: NDArray[Any]) -> None:
         """Fill a contiguous batch with one array field of the samples from `first` on."""
@@ -125,8 +113,16 @@ class ReadPlan:
 
     def samples(self, fetcher: Fetcher, first: int, stop: int) -> Iterator[Sample]:
         streams = {name: self.values(fetcher, name, first, stop) for name in self.fields}
-        for _ in range(first, stop):
-            yield Sample({name: next(stream) for name, stream in streams.items()}, self.fields)
+        for origin in self._origins(first, stop):
+            yield Sample({name: next(stream) for name, stream in streams.items()}, self.fields, origin)
+
+    def _origins(self, first: int, stop: int) -> list[StoredOrigin]:
+        first, stop, found = first + self._first, stop + self._first, {}
+        for selection in self._selections:
+            own = slice(*selection.numbers.searchsorted((first, stop)).tolist())
+            for number, record in zip(selection.numbers[own].tolist(), selection.records[own].tolist(), strict=True):
+                found[number] = StoredOrigin(selection.stored, record)
+        return [found[number] for number in range(first, stop)]
 
     @cached_property
     def _sizes(self) -> _Sizes:

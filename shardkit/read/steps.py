@@ -16,6 +16,7 @@ from shardkit.formats.schema import Field
 from shardkit.read.fetch import Fetcher
 from shardkit.read.field_reads import FieldReads
 from shardkit.read.locator import Locator, Selection
+from shardkit.read.permutation import Draw
 from shardkit.read.views import View
 from shardkit.storage.ranges import Int64s
 
@@ -75,10 +76,10 @@ class ConsecutiveRows(View):
     def __len__(self) -> int:
         return len(self._starts)
 
-    def locate(self, positions: Int64s, draw: int) -> list[Selection]:
+    def locate(self, positions: Int64s, draw: Draw) -> list[Selection]:
         wanted = self._starts[positions, None] + np.arange(self._length)
-        # Draw 0 is the one in which the rows were found to follow one another.
-        parts = self._parent.locate(wanted.reshape(-1), 0)
+        # The first draw is the one in which the rows were found to follow one another.
+        parts = self._parent.locate(wanted.reshape(-1), Draw())
         records, located = np.empty_like(wanted), list[Selection]()
         for part in parts:
             records.put(part.numbers, part.records)

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from shardkit.errors import UsageError
 from shardkit.formats.schema import Field
 from shardkit.read.locator import Locator, Selection, ShardSet
+from shardkit.read.permutation import Draw
 from shardkit.storage.ranges import Int64s
 from shardkit.text import some
 
@@ -41,7 +42,7 @@ class Subset(View):
     def __len__(self) -> int:
         return len(self._positions)
 
-    def locate(self, positions: Int64s, draw: int) -> list[Selection]:
+    def locate(self, positions: Int64s, draw: Draw) -> list[Selection]:
         return self._parent.locate(self._positions[positions], draw)
 
 
@@ -81,7 +82,7 @@ def find_positions(dataset: Locator, what: str, held: list[Any], wanted: list[An
 
 def _refuse_ambiguous(dataset: Locator, what: str, matches: dict[Any, list[int]]) -> None:
     for key, positions in matches.items():
-        if len(positions) > 1 and len({found.stored.path for found in dataset.locate(np.array(positions), 0)}) > 1:
+        if len(positions) > 1 and len({found.stored.path for found in dataset.locate(np.array(positions), Draw())}) > 1:
             raise UsageError(f"Several of the joined datasets have the {what} {key!r}. Call select() before concat().")
 
 
@@ -109,11 +110,13 @@ class Concatenation(Locator):
     def shard_sets(self) -> list[ShardSet]:
         return list({id(stored): stored for part in self._parts for stored in part.shard_sets}.values())
 
-    def locate(self, positions: Int64s, draw: int) -> list[Selection]:
+    def locate(self, positions: Int64s, draw: Draw) -> list[Selection]:
         return [
             replace(selection, numbers=own[selection.numbers])
             for part, own in self._by_part(positions)
-            for selection in self._parts[part].locate(positions[own] - self._starts[part], draw + part)
+            for selection in self._parts[part].locate(
+                positions[own] - self._starts[part], draw._replace(offset=draw.offset + part)
+            )
         ]
 
     def positions_of(self, records: Int64s) -> Int64s:

@@ -13,7 +13,7 @@ from shardkit.errors import UsageError, whole_number
 from shardkit.formats.index.index import column_name
 from shardkit.formats.schema import Field
 from shardkit.read.locator import ClipLengths, Locator, Selection, Window, shifted_dtype
-from shardkit.read.permutation import below, derive_key, uniform
+from shardkit.read.permutation import Draw, below, derive_key, uniform
 from shardkit.read.steps import is_whole_rows
 from shardkit.read.views import View
 from shardkit.storage.ranges import Int64s
@@ -43,14 +43,14 @@ class Windows(View):
 
     @abstractmethod
     def _corners(
-        self, selection: Selection, sizes: Int64s, numbers: Int64s, positions: Int64s, draw: int
+        self, selection: Selection, sizes: Int64s, numbers: Int64s, positions: Int64s, draw: Draw
     ) -> tuple[Int64s, dict[str, NDArray[Any]]]:
         """The corners of the windows that have these numbers within their samples, and the added fields."""
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def locate(self, positions: Int64s, draw: int) -> list[Selection]:
+    def locate(self, positions: Int64s, draw: Draw) -> list[Selection]:
         owners = np.searchsorted(self._starts, positions, side="right") - 1
         numbers, located = positions - self._starts[owners], []
         for selection in self._parent.locate(owners, draw):
@@ -101,12 +101,12 @@ class Clips(Windows):
         self._count(np.minimum(counts, 1) if random else counts, added)
 
     def _corners(
-        self, selection: Selection, sizes: Int64s, numbers: Int64s, positions: Int64s, draw: int
+        self, selection: Selection, sizes: Int64s, numbers: Int64s, positions: Int64s, draw: Draw
     ) -> tuple[Int64s, dict[str, NDArray[Any]]]:
         assert self._stride is not None
         frames, (length,), name = sizes[:, 0], self._size, self._lead.name
         if self._random:
-            numbers = below(np.maximum(frames - length, 0) // self._stride + 1, positions, derive_key(draw))
+            numbers = below(np.maximum(frames - length, 0) // self._stride + 1, positions, derive_key(draw.key))
         starts = numbers * self._stride
         return starts[:, None], {
             f"{name}_row": selection.stored.index.numbers("row", selection.records),
@@ -151,14 +151,14 @@ class Patches(Windows):
         self._count(counts, [row, Field("patch_start", "array", "int64", (axes,), inline=True)])
 
     def _corners(
-        self, selection: Selection, sizes: Int64s, numbers: Int64s, positions: Int64s, draw: int
+        self, selection: Selection, sizes: Int64s, numbers: Int64s, positions: Int64s, draw: Draw
     ) -> tuple[Int64s, dict[str, NDArray[Any]]]:
         size = np.array(self._size)
         last = np.maximum(sizes - size, 0)
         if self._grid:
             corners = _unravel(numbers, -(-sizes // size)) * size
         else:
-            draws = [below(last[:, axis] + 1, positions, derive_key(draw, axis)) for axis in range(len(size))]
+            draws = [below(last[:, axis] + 1, positions, derive_key(draw.key, axis)) for axis in range(len(size))]
             corners = np.stack(draws, axis=1)
             if self._foreground:
                 chosen, centres = self._centres(selection, positions, draw)
@@ -167,13 +167,13 @@ class Patches(Windows):
         rows = selection.stored.index.numbers("row", selection.records)
         return corners, {"patch_row": rows, "patch_start": corners.copy()}
 
-    def _centres(self, selection: Selection, positions: Int64s, draw: int) -> tuple[NDArray[np.bool_], Int64s]:
+    def _centres(self, selection: Selection, positions: Int64s, draw: Draw) -> tuple[NDArray[np.bool_], Int64s]:
         """Which patches are centred, and on which of the foreground elements that the index keeps."""
         assert self._mask is not None
         index, column = selection.stored.index, column_name(self._mask, "foreground")
         starts, counts = index.runs(column, selection.records)
-        chosen = (counts > 0) & (uniform(positions, derive_key(draw, _WHETHER_CENTRED)) < self._foreground)
-        picks = below(counts[chosen], positions[chosen], derive_key(draw, _WHICH_CENTRE))
+        chosen = (counts > 0) & (uniform(positions, derive_key(draw.key, _WHETHER_CENTRED)) < self._foreground)
+        picks = below(counts[chosen], positions[chosen], derive_key(draw.key, _WHICH_CENTRE))
         return chosen, index.numbers(column, starts[chosen] + picks)
 
 

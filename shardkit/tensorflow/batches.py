@@ -25,7 +25,7 @@ from shardkit.loader.order import Shuffle
 from shardkit.loader.passes import Pass
 from shardkit.loader.pipeline import ReadSettings
 from shardkit.read.dataset import Dataset
-from shardkit.read.read_plan import Sample
+from shardkit.read.sample import Sample
 from shardkit.tensorflow.share import Share
 
 

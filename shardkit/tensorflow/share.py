@@ -13,7 +13,7 @@ from shardkit.errors import UsageError
 from shardkit.loader.options import checked_ranks, even_share
 from shardkit.loader.order import Cursor, Shuffle, Step, Steps
 from shardkit.read.locator import Locator
-from shardkit.read.permutation import derive_key, permute, view_draw
+from shardkit.read.permutation import Draw, derive_key, permute
 
 _log = logging.getLogger("shardkit")
 _CHIEFS = ("chief", "master")
@@ -59,7 +59,7 @@ class Share:
 
     def epoch_steps(self, dataset: Locator, shuffle: Shuffle, seed: int, epoch: int) -> Iterator[Step]:
         """This worker's order for one epoch, as the steps that the Loader's threads read."""
-        own, draw, first = self.span, view_draw(seed, epoch), 0
+        own, draw, first = self.span, Draw(seed, epoch), 0
         for size in self.sizes:
             slots = np.arange(first, first + size)
             if not size:

@@ -28,7 +28,7 @@ from shardkit.loader.delivery import (
 from shardkit.loader.prefetch import UNKNOWN_SIZE, Prefetcher, ReadTask
 from shardkit.parallel.system import available_memory
 from shardkit.read.fetch import IDLE, StageTimer
-from shardkit.read.read_plan import Sample
+from shardkit.read.sample import Sample
 from shardkit.storage.buffers import BufferPool
 from shardkit.torch.tensors import TensorDelivery, as_tensor, channels_first
 

@@ -13,7 +13,7 @@ from shardkit.errors import UsageError
 from shardkit.formats.schema import Field
 from shardkit.kernels.draw import Draws
 from shardkit.kernels.images import Images
-from shardkit.read.read_plan import Sample
+from shardkit.read.sample import Sample
 from shardkit.transforms.layers import Array, FieldShapes, moving_values, role_in
 from shardkit.transforms.plan import BYTES_AT_ONCE, TransformPlan
 
@@ -118,12 +118,17 @@ class Compose:
         sample = sample.copy()
         for step in _joined_into_runs(self.transforms):
             result = step(sample, rng)
+            if result is None and isinstance(sample, Sample) and sample.origin and sample.origin.is_converting:
+                return result
             if not isinstance(result, Mapping):
-                raise UsageError(f"{step!r} returned {type(result).__name__}. A transform must return the sample.")
-            if isinstance(result, Sample):
-                sample = result
+                raise UsageError(
+                    f"{step!r} returned {type(result).__name__}. A transform must return the sample. "
+                    "Only at conversion can it return None, to leave the sample out."
+                )
+            if isinstance(sample, Sample):
+                sample = sample.replaced_by(result)
             else:
-                sample = Sample(result, sample.fields) if isinstance(sample, Sample) else dict(result)
+                sample = result if isinstance(result, Sample) else dict(result)
         return sample
 
     def __repr__(self) -> str:

@@ -142,13 +142,13 @@ class Drifting(Subset):
     """A view whose samples are others in a Loader's epochs than at a first look."""
 
     def locate(self, positions, draw):
-        return self._parent.locate(positions + 5 * bool(draw), draw)
+        return self._parent.locate(positions + 5 * draw.seed, draw)
 
 
 def test_samples_that_were_not_foreseen_come_from_the_shards_or_are_an_error(hundred):
     view = shardkit.Dataset(Drifting(hundred.locator, np.arange(10)))
-    assert_same(Loader(view, 4, io=RESIDENT), Loader(view, 4))
-    CpuUploader(loader := Loader(view, 4, io=RESIDENT))
+    assert_same(Loader(view, 4, seed=1, io=RESIDENT), Loader(view, 4, seed=1))
+    CpuUploader(loader := Loader(view, 4, seed=1, io=RESIDENT))
     with pytest.raises(shardkit.LoaderError, match="other samples in each epoch"):
         list(loader)
 

@@ -16,7 +16,7 @@ import numpy as np
 from shardkit.errors import UsageError
 from shardkit.loader.delivery import Conversion
 from shardkit.loader.processes.shared import Bytes, SharedBlock, mapped
-from shardkit.read.read_plan import Sample
+from shardkit.read.sample import Sample
 
 _HEADER = struct.Struct("<QQ")
 _SENT = -1  # In place of an array's offset in shared memory: its bytes follow the message.

@@ -25,7 +25,7 @@ from shardkit.loader.resident import ResidentReading
 from shardkit.parallel.system import die_with_starting_thread, exit_after_parent, leave_interrupts_to_parent
 from shardkit.read.fetch import IDLE, Fetcher, StageTimer
 from shardkit.read.permutation import derive_key
-from shardkit.read.read_plan import Sample
+from shardkit.read.sample import Sample
 from shardkit.storage.ranges import ReadHints
 
 

@@ -25,6 +25,7 @@ from shardkit.loader.passes import LoaderStats
 from shardkit.loader.pipeline import ReadSettings
 from shardkit.parallel.system import available_memory, usable_cores
 from shardkit.read.dataset import Dataset
+from shardkit.read.permutation import Draw
 from shardkit.read.read_plan import ReadPlan
 from shardkit.read.stored import StoredDataset
 from shardkit.sources.files import training_first
@@ -245,6 +246,6 @@ def _warm(setup: Setup) -> None:
     locator, fields = setup.dataset.locator, setup.dataset.fields
     with closing(ReadSettings(setup.dataset, fields, None, setup.io, True).fetcher()) as fetcher:
         for records in locator.runs(max(1, _LARGEST_BATCH // locator.sample_bytes)):
-            for pieces in ReadPlan(locator.locate_records(records, 0), fields).pieces:
+            for pieces in ReadPlan(locator.locate_records(records, Draw()), fields).pieces:
                 lengths = pieces.ranges.lengths
                 fetcher.fetch(pieces, np.empty(lengths.sum(), np.uint8), np.cumsum(lengths) - lengths)
