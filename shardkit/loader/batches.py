@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from shardkit.errors import UsageError
 from shardkit.formats.codecs import codec_of
 from shardkit.formats.schema import Field
-from shardkit.loader.delivery import INDEX, Built, Conversion, Delivery, has_lengths, is_padded
+from shardkit.loader.delivery import INDEX, Built, Conversion, Delivery, Rows, has_lengths, is_padded
 from shardkit.loader.order import FILLER, Step
 from shardkit.loader.prefetch import ReadTask
 from shardkit.read.fetch import Fetcher
@@ -25,6 +25,7 @@ from shardkit.storage.ranges import Int64s
 
 _TASK_BYTES = 4 << 20  # Large enough to hide Python's cost per task, small enough to stay in the processor's cache.
 _COPYING_TASK_BYTES = 48 << 20  # A plain copy from memory is so quick that Python's cost would still show.
+_OR_LIST = 'To get lists of different sizes, pass ragged="list" to a Loader.'
 
 
 class BatchArray:
@@ -97,7 +98,7 @@ def mixed_shapes(field: Field, *samples: tuple[str, tuple[int, ...]]) -> UsageEr
             "RandomResizedCrop(224); convert with --resize and --crop, or --pad; or use batch_size=1."
         )
     described = " and ".join(f"{shape} in {name!r}" for name, shape in samples)
-    return UsageError(f"The field {field.name!r} has different sizes in one batch: {described}. {advice}")
+    return UsageError(f"The field {field.name!r} has different sizes in one batch: {described}. {advice} {_OR_LIST}")
 
 
 def runs_of(costs: Int64s, size: int) -> Iterator[tuple[int, int]]:
@@ -127,7 +128,9 @@ class BatchJob(ABC):
         for step in self._steps:
             first, stop = stop, stop + len(step.positions)
             batch = self._assemble(slice(first, stop))
-            batch[INDEX] = np.full_like(step.positions, FILLER) if step.is_filler else step.positions.copy()
+            batch[INDEX] = step.positions.copy()
+            if step.fillers:
+                batch[INDEX][-step.fillers :] = FILLER
             finished = self._delivery.finish(batch, self._converted)
             built.append(Built(step, int(self._stored_bytes[first:stop].sum()), finished))
         return built
@@ -136,8 +139,10 @@ class BatchJob(ABC):
     def _assemble(self, rows: slice) -> Sample:
         """One step's batch."""
 
-    def _output(self, name: str, field: Field, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> BatchArray:
-        shape = (self._plan.count, *row_shape)
+    def _output(
+        self, name: str, field: Field, dtype: np.dtype[Any], row_shape: Sequence[int], rows: int = 0
+    ) -> BatchArray:
+        shape = (rows or self._plan.count, *row_shape)
         if conversion := self._delivery.conversion(field, dtype, shape):
             self._converted[name] = conversion
         return BatchArray(shape, dtype, self._delivery.pool, conversion)
@@ -167,20 +172,34 @@ class PlainJob(BatchJob):
         self._outputs: dict[str, BatchArray] = {}
         self._lists: dict[str, list[Any]] = {}
         self._lengths: dict[str, Int64s] = {}
+        self._ragged: list[str] = []
+        self._apart: dict[str, list[BatchArray]] = {}
+        """The ragged fields that have an array for each sample. The others are padded, and cut into rows at the end."""
         for name in plan.reads:
-            field = plan.fields[name]
-            if field.kind == "array":
-                self._outputs[name] = self._output(name, field, field.numpy_dtype, self._row_shape(field))
-            else:
-                self._lists[name] = [None] * plan.count
-            if has_lengths(field):
-                self._lengths[f"{name}_length"] = plan.shapes(name)[:, 0].copy()
-        self.size = sum(output.size for output in self._outputs.values()) + (plan.listed_bytes() if self._lists else 0)
+            self._add_output(name, plan.fields[name])
+        outputs = [*self._outputs.values(), *(row for rows in self._apart.values() for row in rows)]
+        self.size = sum(output.size for output in outputs) + (plan.listed_bytes() if self._lists else 0)
         working = plan.staged_bytes() + sum(output.staged_per_row for output in self._outputs.values())
+        for rows in self._apart.values():
+            working += [row.staged_per_row for row in rows]
         # Decoding leaves the caches cold, so that Python's cost for each task is several times as high.
-        decodes = any(not codec_of(plan.fields[name]).is_verbatim for name in self._outputs)
+        decodes = any(not codec_of(plan.fields[name]).is_verbatim for name in [*self._outputs, *self._apart])
         delivered = self.size // plan.count // (4 if decodes else 2)
         self.tasks = list(self._split(self._read, np.maximum(self._stored_bytes, delivered), working))
+
+    def _add_output(self, name: str, field: Field) -> None:
+        if field.kind != "array":
+            self._lists[name] = [None] * self._plan.count
+            return
+        shapes, dtype = self._plan.shapes(name), field.numpy_dtype
+        if self._delivery.lists(name, shapes[self._plan.present[name]] if field.optional else shapes):
+            self._ragged.append(name)
+            if not (field.is_fixed or (can_batch(field) and not field.is_grid)):
+                self._apart[name] = [self._output(name, field, dtype, shape, 1) for shape in shapes.tolist()]
+                return
+        elif has_lengths(field) and self._delivery.listed is None:
+            self._lengths[f"{name}_length"] = shapes[:, 0].copy()
+        self._outputs[name] = self._output(name, field, dtype, self._row_shape(field))
 
     def _row_shape(self, field: Field) -> tuple[int, ...]:
         if field.is_fixed:
@@ -192,14 +211,31 @@ class PlainJob(BatchJob):
     def _read(self, first: int, stop: int) -> None:
         for name, output in self._outputs.items():
             output.fill(self._fetcher, first, stop, partial(self._plan.read_into, self._fetcher, name, first))
+        for name, outputs in self._apart.items():
+            for row, output in enumerate(outputs[first:stop], first):
+                if output.size:
+                    output.fill(self._fetcher, 0, 1, partial(self._plan.read_into, self._fetcher, name, row))
         for name, values in self._lists.items():
             values[first:stop] = list(self._plan.values(self._fetcher, name, first, stop))
+
+    def _rows(self, name: str, rows: slice) -> Rows:
+        if name in self._apart:
+            arrays = [output.array for output in self._apart[name][rows]]
+        elif self._plan.fields[name].is_fixed:
+            arrays = list(self._outputs[name].array[rows, None])
+        else:
+            padded = zip(self._outputs[name].array[rows], self._plan.shapes(name)[rows, 0].tolist(), strict=True)
+            arrays = [row[None, :length] for row, length in padded]
+        if (present := self._plan.present.get(name)) is None:
+            return Rows(arrays)
+        return Rows(array if is_present else None for array, is_present in zip(arrays, present[rows], strict=True))
 
     def _assemble(self, rows: slice) -> Sample:
         plan = self._plan
         values = {name: column[rows].copy() for name, column in plan.inline.items()}
         values |= {name: listed[rows] for name, listed in self._lists.items()}
         values |= {name: output.array[rows] for name, output in self._outputs.items()}
+        values |= {name: self._rows(name, rows) for name in self._ragged}
         batch = Sample({name: values[name] for name in plan.fields}, plan.fields)
         for name, present in plan.present.items():
             if not isinstance(batch[name], list):

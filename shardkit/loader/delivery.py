@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardkit.errors import UsageError
+from shardkit.errors import UsageError, check_choice
 from shardkit.formats.schema import Field, Normalization, role_of
 from shardkit.kernels.finish import Finish, holder_of
 from shardkit.loader.order import Step
@@ -17,10 +17,16 @@ from shardkit.read.dataset import scaling_of
 from shardkit.read.locator import ClipLengths
 from shardkit.read.sample import Sample
 from shardkit.storage.buffers import BufferPool
+from shardkit.storage.ranges import Int64s
 
 INDEX = "__index__"
 Batch = dict[str, Any]
 Normalize = tuple[ArrayLike, ArrayLike] | Literal["imagenet", False] | None
+Ragged = Literal["pad", "list"]
+
+
+class Rows(list[NDArray[Any] | None]):
+    """A field that the loop gets as a list of arrays. Until then each is a batch of one sample, or None if absent."""
 
 
 def is_padded(field: Field) -> bool:
@@ -39,6 +45,18 @@ def padding_of(field: Field, fields: Mapping[str, Field], batch: Mapping[str, An
     is_added = key not in fields or isinstance(fields[key], ClipLengths) or has_lengths(field)
     lengths = batch.get(key) if is_added and is_padded(field) else None
     return lengths, batch.get(f"{field.name}_present") if field.optional else None
+
+
+def finished_value(batch: Sample, name: str, finish: Callable[[NDArray[Any], Any, Any], Any]) -> Any:
+    """What `finish(array, lengths, present)` makes of a batch's array, or of each of its `Rows`. Other lists stay."""
+    value = batch[name]
+    if not isinstance(value, list):
+        return finish(value, *padding_of(field_of(batch, name), batch.fields, batch))
+    if not isinstance(value, Rows):
+        return value
+    is_clip = isinstance(batch.fields.get(key := f"{name}_length"), ClipLengths) and key in batch
+    lengths = batch[key][:, None] if is_clip else [None] * len(value)
+    return [None if row is None else finish(row, own, None)[0] for row, own in zip(value, lengths, strict=True)]
 
 
 def field_of(batch: Sample, name: str) -> Field:
@@ -108,9 +126,13 @@ def _finish_of(dtype: str, constants: Normalization | None) -> Finish:
 
 
 class Conversions:
-    """Decides each field's Conversion from a Loader's `normalize=`, and its `dtype=` as a name or "stored"."""
+    """Decides what each field becomes from a Loader's `normalize=`, `ragged=`, and `dtype=` as a name or "stored"."""
 
-    def __init__(self, fields: Mapping[str, Field], normalize: Normalize, dtype: str | None = None) -> None:
+    def __init__(
+        self, fields: Mapping[str, Field], normalize: Normalize, dtype: str | None = None, ragged: Ragged = "pad"
+    ) -> None:
+        check_choice("ragged", ragged, ("pad", "list"))
+        self.listed = {name for name, field in fields.items() if not field.is_fixed} if ragged == "list" else None
         self._dtype, self._applies_deferred = dtype, normalize is not False
         images = [field for field in fields.values() if field.is_image]
         self._given = None if normalize is None or normalize is False else _checked_constants(normalize, images, dtype)
@@ -217,8 +239,13 @@ class BatchSource(Protocol):
 class Delivery:
     """What becomes of batches between the shards and the training loop. This base leaves them as they are stored."""
 
-    def __init__(self, pool: BufferPool | None = None) -> None:
-        self.pool = pool or BufferPool()
+    def __init__(self, pool: BufferPool | None = None, listed: set[str] | None = None) -> None:
+        self.pool, self.listed = pool or BufferPool(), listed
+        """The arrays that are `Rows` in every batch, or None if those of different shapes are padded instead."""
+
+    def lists(self, name: str, shapes: Int64s) -> bool:
+        """Whether a batch holds arrays of these shapes as `Rows`."""
+        return self.listed is not None and (name in self.listed or bool((shapes != shapes[:1]).any()))
 
     def prepare_thread(self) -> None:
         """Called in each reading thread as it starts."""
@@ -248,31 +275,32 @@ class ArrayDelivery(Delivery):
     """Delivers converted NumPy arrays with their channels last. A framework's subclass makes its tensors instead."""
 
     def __init__(self, conversions: Conversions, pool: BufferPool | None = None) -> None:
-        super().__init__(pool)
+        super().__init__(pool, conversions.listed)
         self._conversions = conversions
 
     def converter(self) -> Converter | None:
         return self._conversions.of
 
     def finish(self, batch: Sample, converted: Mapping[str, Conversion]) -> Batch:
-        finished = dict(batch)
-        for name, value in batch.items():
-            if isinstance(value, list):
-                continue
-            field, conversion = field_of(batch, name), converted.get(name)
-            if conversion is None and (conversion := self.conversion(field, value.dtype, value.shape)):
-                memory = self.pool.lend(value.size * conversion.holder.itemsize)
-                stored, value = value, memory.view(conversion.holder).reshape(conversion.shape(value.shape))
-                conversion.apply(stored, value)
-            if field.is_image and (conversion or value.dtype.kind == "f"):
-                axis = conversion and conversion.channel_axis
-                clear_padding(np.moveaxis(value, axis, -1) if axis else value, *padding_of(field, batch.fields, batch))
-            finished[name] = self._final_value(field, value, conversion)
-        return finished
+        finishes = {name: partial(self._finished, field_of(batch, name), converted.get(name)) for name in batch}
+        return Sample({name: finished_value(batch, name, finish) for name, finish in finishes.items()}, batch.fields)
+
+    def hand_over(self, batch: Batch) -> Batch:
+        return dict(batch)  # JAX takes no subclass of dict.
+
+    def _finished(self, field: Field, conversion: Conversion | None, value: NDArray[Any], *padding: Any) -> Any:
+        if conversion is None and (conversion := self.conversion(field, value.dtype, value.shape)):
+            memory = self.pool.lend(value.size * conversion.holder.itemsize)
+            stored, value = value, memory.view(conversion.holder).reshape(conversion.shape(value.shape))
+            conversion.apply(stored, value)
+        if field.is_image and (conversion or value.dtype.kind == "f"):
+            axis = conversion and conversion.channel_axis
+            clear_padding(np.moveaxis(value, axis, -1) if axis else value, *padding)
+        return self._final_value(field, value, conversion)
 
     def _final_value(self, field: Field, array: NDArray[Any], conversion: Conversion | None) -> Any:
         """What the loop gets for an array, which has been through `conversion`."""
-        return array
+        return array.view(conversion.dtype) if conversion else array
 
 
 def clear_padding(images: Any, lengths: Any, present: Any) -> None:

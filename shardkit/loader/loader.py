@@ -17,8 +17,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shardkit.errors import UsageError, whole_number
-from shardkit.loader.delivery import ArrayDelivery, Batch, Conversions, Delivery, Normalize
-from shardkit.loader.options import IOOptions, Turn, checked_ranks, dataloader_turn, resolve_ranks
+from shardkit.loader.delivery import ArrayDelivery, Batch, Conversions, Delivery, Normalize, Ragged
+from shardkit.loader.options import (
+    IOOptions,
+    Turn,
+    checked_ranks,
+    dataloader_turn,
+    jax_process_group,
+    resolve_ranks,
+    torch_process_group,
+)
 from shardkit.loader.order import Cursor, Order, Shuffle, Step, Steps, refuse_empty
 from shardkit.loader.passes import LoaderStats, Pass
 from shardkit.loader.pipeline import ReadSettings
@@ -36,8 +44,25 @@ _RESTARTS_BEFORE_WARNING = 2
 class Loader:
     """Batches of a dataset as dicts of NumPy arrays, channels last, split over the ranks.
 
-    It owns the order, resuming, the statistics and the worker processes, and imports no framework. The manual's page on
-    reading describes the arguments. A framework's subclass overrides the methods from `_float_name` on.
+    It imports no framework. A framework's subclass overrides the methods from `_float_name` on.
+
+    Args:
+        dataset: A dataset's path, or what `shardkit.open` or one of its views returned.
+        batch_size: Samples for each rank in each step.
+        shuffle: True for a permutation of the whole dataset, "blocks" to read long runs and mix them within windows,
+            "stored" for storage order, False for source order.
+        seed: Fixes the order, random clips and patches, and the transform's `rng`. The same on all ranks.
+        drop_last: Omit the samples that do not fill a step.
+        fields: Read only these fields.
+        weights: "balanced", or one weight per sample: each epoch draws `len(dataset)` samples with replacement.
+        transform: `transform(sample, rng)` returns the sample to batch.
+        normalize: `(mean, std)` for stored pixels, in the units of `dataset.stats()`, or "imagenet". False leaves a
+            deferred normalisation undone.
+        dtype: The floating-point type of images, or "stored" for no conversion of anything.
+        ragged: "pad" pads arrays whose first axis varies. "list" gives all fields of varying shape as lists.
+        even_batches: Give every rank's last batch the same size, with fillers whose `__index__` is -1.
+        rank, world_size: By default from the process group, else from RANK and WORLD_SIZE.
+        io: Settings that change speed, never results.
     """
 
     def __init__(
@@ -53,12 +78,15 @@ class Loader:
         transform: Transform | None = None,
         normalize: Normalize = None,
         dtype: Any = None,
+        ragged: Ragged = "pad",
+        even_batches: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
         io: IOOptions = IOOptions(),
     ) -> None:
         self.dataset = as_dataset(dataset)
         self.batch_size, self.drop_last = whole_number("batch_size", batch_size), bool(drop_last)
+        self.even_batches = bool(even_batches)
         seed = whole_number("seed", seed, least=0)
         if not isinstance(io, IOOptions):
             raise UsageError(f"io must be an IOOptions, such as IOOptions(threads=4), not {io!r}.")
@@ -79,7 +107,7 @@ class Loader:
         transformer = None if transform is None else Transformer(transform, seed)
         self._reading = ReadSettings(self.dataset, chosen, transformer, io, self._order.reads_runs)
         dtype_name = dtype if dtype is None or dtype == "stored" else self._float_name(dtype)
-        self._conversions = Conversions(chosen, normalize, dtype_name)
+        self._conversions = Conversions(chosen, normalize, dtype_name, ragged)
         self.delivery = self._new_delivery()
         """Kept from pass to pass, with its buffers."""
         self._idle_workers: Workers | None = None
@@ -178,7 +206,7 @@ class Loader:
         return resolve_ranks(*self._given_ranks, self._process_group())
 
     def _epoch_steps(self, world_size: int) -> Steps:
-        return Steps(len(self.dataset), world_size, self.batch_size, self.drop_last)
+        return Steps(len(self.dataset), world_size, self.batch_size, self.drop_last, even=self.even_batches)
 
     def _new_pass(self, steps: Iterator[Step], count: int) -> Pass:
         delivery, workers, loading = self._current_delivery(), self._take_workers(), 0.0
@@ -252,7 +280,7 @@ class Loader:
     def _float_name(self, dtype: Any) -> str:
         """The name of the floating-point type that `dtype=` gives. Raises UsageError for anything else."""
         with suppress(TypeError, ValueError):
-            if np.dtype(dtype).kind == "f":
+            if np.dtype(dtype).kind == "f" or np.dtype(dtype).name == "bfloat16":  # JAX's, which NumPy takes as opaque.
                 return np.dtype(dtype).name
         raise UsageError(f'dtype cannot be {dtype!r}. Give a floating-point type such as numpy.float16, or "stored".')
 
@@ -265,7 +293,7 @@ class Loader:
 
     def _process_group(self) -> tuple[int, int] | None:
         """The rank and world size that the framework knows of, if any."""
-        return None
+        return jax_process_group() or torch_process_group()
 
 
 def _own_numbers(steps: Steps, turn: Turn) -> range:

@@ -81,6 +81,14 @@ def torch_process_group() -> tuple[int, int] | None:
     return None
 
 
+def jax_process_group() -> tuple[int, int] | None:
+    """The index and count of JAX's processes, if the program has called `jax.distributed.initialize`."""
+    # Asked first, because `process_index` starts JAX's backends, after which `initialize` is refused.
+    if (distributed := sys.modules.get("jax.distributed")) is not None and distributed.is_initialized():
+        return sys.modules["jax"].process_index(), sys.modules["jax"].process_count()
+    return None
+
+
 class Turn(NamedTuple):
     """Which of the copies of a Loader this is, where several take turns to give an epoch's batches."""
 

@@ -39,6 +39,8 @@ class Steps:
     batch_size: int
     drop_last: bool = False
     start: int = 0
+    even: bool = False
+    """Whether fillers give all ranks' last batches one size."""
 
     def __len__(self) -> int:
         whole, tail = divmod(self.samples - self.start, self.world_size * self.batch_size)
@@ -56,7 +58,7 @@ class Steps:
         """The first slot after a step, for all ranks together. Step -1 ends at `start`."""
         stride = self.world_size * self.batch_size
         tail = (self.samples - self.start) % stride
-        if 0 < tail < self.world_size < stride and not self.drop_last and 0 <= step == len(self) - 2:
+        if 0 < tail < self.world_size < stride and not (self.drop_last or self.even) and 0 <= step == len(self) - 2:
             # The tail cannot feed every rank, so the last two steps share what is left.
             return self.samples - (stride + tail) // 2
         return min(self.samples, self.start + (step + 1) * stride)
@@ -64,6 +66,12 @@ class Steps:
     def slots(self, step: int, rank: int) -> range:
         """A rank's slots in a step. Empty only where fewer slots are left than ranks."""
         return even_share(range(self.end_of(step - 1), self.end_of(step)), rank, self.world_size)
+
+    def filled(self, step: int, slots: range) -> range:
+        """A rank's slots and then those of its fillers, which may lie past the epoch's end."""
+        if not slots:
+            return range(self.samples - 1, self.samples)
+        return range(slots.start, slots.start + len(self.slots(step, 0))) if self.even else slots
 
 
 class BlockLayout(NamedTuple):
@@ -170,8 +178,8 @@ class Step(NamedTuple):
 
     slots: range
     positions: Int64s
-    is_filler: bool
-    """Whether the rank has run out of samples, and repeats one to keep in step with the others."""
+    fillers: int
+    """How many of them, at the end, are repeats that keep a rank in step with the others when samples run out."""
     draw: Draw
     """Fixes the epoch's random clips and patches."""
     upcoming: Int64s | None
@@ -215,11 +223,10 @@ class Order:
         for first in range(0, count, at_once):
             numbers = range(first, min(count, first + at_once))
             own = [steps.slots(number, rank) for number in numbers]
-            filled = [slots or range(steps.samples - 1, steps.samples) for slots in own]
-            records = self._records(cursor, _joined(filled)) if self.reads_runs else None
-            positions = (
-                self._drawn(cursor, _joined(filled)) if records is None else self._dataset.locator.positions_of(records)
-            )
+            filled = list(map(steps.filled, numbers, own))
+            joined = np.minimum(_joined(filled), steps.samples - 1)
+            records = self._records(cursor, joined) if self.reads_runs else None
+            positions = self._drawn(cursor, joined) if records is None else self._dataset.locator.positions_of(records)
             stop = 0
             for number, slots, used in zip(numbers, own, filled, strict=True):
                 part, stop = slice(stop, stop + len(used)), stop + len(used)
@@ -227,7 +234,7 @@ class Order:
                 after = (
                     Cursor(cursor.epoch + 1) if is_last else Cursor(cursor.epoch, steps.end_of(number), cursor.layouts)
                 )
-                step = Step(used, positions[part], not slots, draw, None, cursor.epoch, after)
+                step = Step(used, positions[part], len(used) - len(slots), draw, None, cursor.epoch, after)
                 if records is not None:
                     step = step._replace(records=records[part], upcoming=self._upcoming(cursor, steps, number, rank))
                 yield step

@@ -13,7 +13,7 @@ from shardkit.formats.schema import Field
 from shardkit.kernels.draw import Draws, seeded_draws
 from shardkit.loader.batches import BatchArray, BatchJob, batch_shape, mixed_shapes
 from shardkit.loader.clips import ShortClips
-from shardkit.loader.delivery import Delivery, is_padded
+from shardkit.loader.delivery import Delivery, Rows, is_padded
 from shardkit.loader.order import Step
 from shardkit.loader.prefetch import UNKNOWN_SIZE
 from shardkit.read.fetch import Fetcher
@@ -127,6 +127,8 @@ class TransformedJob(BatchJob):
         pixels = _channels_last(field, value)
         if is_padded(field):
             return pixels
+        if self._delivery.listed is not None:
+            return pixels.copy()  # Whether it is stacked depends on the others. A function may fill it again.
         with self._lock:
             if name not in self._pictures:
                 self._pictures[name] = self._output(name, field, pixels.dtype, pixels.shape), number
@@ -150,6 +152,10 @@ class TransformedJob(BatchJob):
                 batch[name] = values
                 held += sum(len(value) for value in values if isinstance(value, str | bytes))
                 continue
+            if listed := self._rows(name, field, values):
+                batch[name] = listed
+                held += 2 * sum(row.nbytes for row in listed if row is not None)  # The samples wait beside it.
+                continue
             if name in self._pictures:
                 output = self._pictures[name][0]
                 for number in np.flatnonzero(~present).tolist():
@@ -168,6 +174,21 @@ class TransformedJob(BatchJob):
         self._transformer.growth = max(self._transformer.growth or 0, held / self._decoded_size)
         return batch
 
+    def _rows(self, name: str, field: Field, values: list[Any]) -> Rows | None:
+        """The values as a list of arrays, if that is how the loop gets them."""
+        if self._delivery.listed is None:
+            return None
+        arrays = {number: np.asarray(value) for number, value in enumerate(values) if value is not None}
+        axes = {array.ndim for array in arrays.values()}
+        if len(axes) > 1 or axes == {0} or not self._delivery.lists(name, np.array([a.shape for a in arrays.values()])):
+            return None
+        rows, dtype = Rows([None] * len(values)), np.result_type(*{array.dtype for array in arrays.values()} or [bool])
+        for number, array in arrays.items():
+            output = self._output(name, field, dtype, array.shape, 1)
+            output.put(0, array.astype(dtype, copy=False))
+            rows[number] = output.array
+        return rows
+
     def _stack(self, name: str, field: Field, values: list[Any], numbers: NDArray[Any]) -> tuple[BatchArray, Any]:
         """One array from values that may differ in their first axis, and their lengths if they can."""
         arrays = [None if value is None else np.asarray(value) for value in values]
@@ -182,7 +203,7 @@ class TransformedJob(BatchJob):
         nothing = np.full((), np.nan, dtype) if not shape and dtype.kind in "fc" else None
         for number, array in enumerate(arrays):
             output.put(number, nothing if array is None else array.astype(dtype, copy=False))
-        if not (shape and varies and is_padded(field)):
+        if not (shape and varies and is_padded(field)) or self._delivery.listed is not None:
             return output, None
         return output, np.array([0 if array is None else len(array) for array in arrays])
 

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, cast
 
 import numpy as np
@@ -22,15 +22,15 @@ from shardkit.loader.delivery import (
     channel_axis,
     clear_padding,
     field_of,
+    finished_value,
     offset_and_scale,
-    padding_of,
 )
 from shardkit.loader.prefetch import UNKNOWN_SIZE, Prefetcher, ReadTask
 from shardkit.parallel.system import available_memory
 from shardkit.read.fetch import IDLE, StageTimer
 from shardkit.read.sample import Sample
 from shardkit.storage.buffers import BufferPool
-from shardkit.torch.tensors import TensorDelivery, as_tensor, channels_first
+from shardkit.torch.tensors import TensorDelivery, as_tensor, channels_first, each_tensor
 
 
 def parse_device(device: torch.device | str | int | None) -> torch.device:
@@ -90,10 +90,8 @@ class Uploader(TensorDelivery, ABC):
     def upload(self, batch: Sample) -> Batch:
         """The batch on the device. Waits for the copy to end, so that its buffers cannot be reused too early."""
         with self._queue():
-            return {
-                name: value if isinstance(value, list) else self._on_device(batch, name)
-                for name, value in batch.items()
-            }
+            moves = {name: partial(self._on_device, name, field_of(batch, name)) for name in batch}
+            return Sample({name: finished_value(batch, name, move) for name, move in moves.items()}, batch.fields)
 
     @abstractmethod
     def hand_over(self, batch: Batch) -> Batch:
@@ -107,8 +105,7 @@ class Uploader(TensorDelivery, ABC):
     def _queue(self) -> AbstractContextManager[None]:
         """A block whose operations run beside the consumer's, and have all finished when it ends."""
 
-    def _on_device(self, batch: Sample, name: str) -> torch.Tensor:
-        field, array = field_of(batch, name), batch[name]
+    def _on_device(self, name: str, field: Field, array: NDArray[Any], *padding: Any) -> torch.Tensor:
         dtype, shape = array.dtype, array.shape
         tensor = as_tensor(channels_first(field, array)).to(self.device, non_blocking=True)
         if name in self._resident:
@@ -120,7 +117,7 @@ class Uploader(TensorDelivery, ABC):
         if conversion := self._conversions.channels_first_of(field, dtype, shape):
             tensor = converted_on_device(tensor, conversion)
         if (axis := channel_axis(field)) is not None and tensor.is_floating_point():
-            clear_padding(tensor.movedim(axis, -1), *padding_of(field, batch.fields, batch))
+            clear_padding(tensor.movedim(axis, -1), *padding)
         return tensor
 
 
@@ -157,9 +154,9 @@ class CudaUploader(Uploader):
 
     def hand_over(self, batch: Batch) -> Batch:
         stream = torch.cuda.current_stream(self.device)
-        for value in filter(torch.is_tensor, batch.values()):
-            value.record_stream(stream)  # Or the next upload could take its memory while the model still reads it.
-        return batch
+        for value in batch.values():  # Or the next upload could take their memory while the model still reads it.
+            each_tensor(value, lambda tensor: tensor.record_stream(stream))
+        return dict(batch)
 
     def free_bytes(self) -> int:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)

@@ -1,42 +1,25 @@
 """`shardkit.torch.Loader`: the NumPy Loader with tensors, devices and torch's process group."""
 
+import inspect
 import os
-from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from numpy.typing import ArrayLike
 
 from shardkit.errors import UsageError
 from shardkit.loader import loader
-from shardkit.loader.delivery import Delivery, Normalize
-from shardkit.loader.options import IOOptions, torch_process_group
-from shardkit.loader.order import Shuffle
-from shardkit.loader.transforming import Transform
+from shardkit.loader.delivery import Delivery
+from shardkit.loader.options import torch_process_group
 from shardkit.read.dataset import Dataset
 from shardkit.torch.cuda import CudaUploader, available_device, parse_device
 from shardkit.torch.tensors import TensorDelivery
 
 
 class Loader(loader.Loader):
-    """Batches of a dataset, as dicts of tensors, split over the ranks. A plain iterable, not a DataLoader.
+    """Batches of a dataset as dicts of tensors, channels first, split over the ranks. It is no DataLoader.
 
-    Args:
-        dataset: A dataset's path, or what `shardkit.open` or one of its views returned.
-        batch_size: Samples for each rank in each step.
-        shuffle: True for a permutation of the whole dataset, "blocks" to read long runs and mix them within windows,
-            "stored" for storage order, False for source order.
-        seed: Fixes the order, random clips and patches, and the transform's `rng`. The same on all ranks.
-        drop_last: Omit the samples that do not fill a step.
-        fields: Read only these fields.
-        weights: "balanced", or one weight per sample: each epoch draws `len(dataset)` samples with replacement.
-        transform: `transform(sample, rng)` returns the sample to batch.
-        normalize: `(mean, std)` for stored pixels, in the units of `dataset.stats()`, or "imagenet". False leaves a
-            deferred normalisation undone.
-        dtype: The floating-point type of images, or "stored" for no conversion of anything.
-        device: Where the tensors arrive. "cuda" is the device that is current when a pass begins.
-        rank, world_size: By default from the process group, else from RANK and WORLD_SIZE.
-        io: Settings that change speed, never results.
+    It takes the arguments of `shardkit.Loader`, with a torch type as `dtype`, and `device`, where the tensors arrive.
+    "cuda" is the device that is current when a pass begins.
     """
 
     def __init__(
@@ -44,34 +27,10 @@ class Loader(loader.Loader):
         dataset: Dataset | str | os.PathLike[str],
         batch_size: int,
         *,
-        shuffle: Shuffle = False,
-        seed: int = 0,
-        drop_last: bool = False,
-        fields: Iterable[str] | None = None,
-        weights: ArrayLike | str | None = None,
-        transform: Transform | None = None,
-        normalize: Normalize = None,
-        dtype: torch.dtype | Literal["stored"] | None = None,
         device: torch.device | str | int | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        io: IOOptions = IOOptions(),
+        **options: Any,
     ) -> None:
-        super().__init__(
-            dataset,
-            batch_size,
-            shuffle=shuffle,
-            seed=seed,
-            drop_last=drop_last,
-            fields=fields,
-            weights=weights,
-            transform=transform,
-            normalize=normalize,
-            dtype=dtype,
-            rank=rank,
-            world_size=world_size,
-            io=io,
-        )
+        super().__init__(dataset, batch_size, **options)
         self._device = parse_device(device)
 
     def _float_name(self, dtype: Any) -> str:
@@ -92,3 +51,9 @@ class Loader(loader.Loader):
 
     def _process_group(self) -> tuple[int, int] | None:
         return torch_process_group()
+
+
+# So that help(), and tools that fill in arguments from a signature, see those that `options` stands for.
+_shared = inspect.signature(loader.Loader.__init__).parameters.values()
+_device = inspect.signature(Loader.__init__).parameters["device"]
+vars(Loader.__init__)["__signature__"] = inspect.Signature([*_shared, _device])

@@ -1,6 +1,7 @@
 """Batches as tensors, with their channels first."""
 
 import ctypes
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -26,6 +27,13 @@ def channels_first(field: Field, array: NDArray[Any]) -> NDArray[Any]:
     return array.transpose(*range(axis), -1, *range(axis, array.ndim - 1))
 
 
+def each_tensor(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
+    """A batch's value with `function` applied to it if it is a tensor, or to the tensors in it if it is a list."""
+    if isinstance(value, list):
+        return [function(entry) if torch.is_tensor(entry) else entry for entry in value]
+    return function(value)
+
+
 class TensorDelivery(ArrayDelivery):
     """Converts in the reading threads, into pooled memory, and moves the result to any device but a CUDA one."""
 
@@ -38,9 +46,9 @@ class TensorDelivery(ArrayDelivery):
 
     def hand_over(self, batch: Batch) -> Batch:
         if self.device.type == "cpu":
-            return batch
+            return dict(batch)
         # Not done in the reading threads, because not every kind of device can be used from them.
-        return {name: value.to(self.device) if torch.is_tensor(value) else value for name, value in batch.items()}
+        return {name: each_tensor(value, lambda tensor: tensor.to(self.device)) for name, value in batch.items()}
 
     def _final_value(self, field: Field, array: NDArray[Any], conversion: Conversion | None) -> torch.Tensor:
         if conversion is None:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardkit
+from shardkit.loader.loader import Loader
 from shardkit.loader.order import Cursor, Order, Steps
 from tests.datasets import write_numbered
 
@@ -36,11 +37,11 @@ def run(order, samples, world_size, batch_size, cursor=None, drop_last=False):
 
 
 def delivered(steps):
-    return [position for ranks in steps for step in ranks if not step.is_filler for position in step.positions.tolist()]
+    return [position for ranks in steps for step in ranks if not step.fillers for position in step.positions.tolist()]
 
 
 def batches(steps):
-    return [[(step.positions.tolist(), step.slots, step.is_filler) for step in ranks] for ranks in steps]
+    return [[(step.positions.tolist(), step.slots, step.fillers) for step in ranks] for ranks in steps]
 
 
 def saved(order, ranks):
@@ -63,8 +64,23 @@ def test_equal_steps_and_each_sample_once(opened, shard_counts, sample_bytes, sh
     assert set(seen) <= set(range(samples))
     sizes = {len(step.positions) for ranks in steps for step in ranks}
     assert sizes <= ({batch_size} if drop_last else set(range(1, batch_size + 1)))
-    fillers = sum(step.is_filler for ranks in steps for step in ranks)
+    fillers = sum(step.fillers for ranks in steps for step in ranks)
     assert fillers == max(0, len(steps) * world_size - samples)
+
+
+@settings(max_examples=60)
+@given(SHARD_COUNTS, SAMPLE_BYTES, SHUFFLES, LAYOUTS)
+def test_fillers_end_the_last_batches_and_give_them_one_size(opened, shard_counts, sample_bytes, shuffle, layout):
+    dataset, (world_size, batch_size) = opened(shard_counts, sample_bytes), layout
+    options = {"shuffle": shuffle, "even_batches": True, "world_size": world_size}
+    loaders = [Loader(dataset, batch_size, rank=rank, **options) for rank in range(world_size)]
+    steps = list(zip(*loaders, strict=True))
+    *whole, last = (np.stack([batch["__index__"] for batch in ranks]) for ranks in steps)
+    assert len(steps) == len(loaders[0]) and all(step.shape == layout for step in whole)
+    assert sorted(np.concatenate([*whole, last[last >= 0]], axis=None)) == list(range(len(dataset)))
+    assert (last[:, :-1] >= 0).all() and (last < 0).sum() < world_size
+    for batch in steps[-1]:
+        assert ((batch["x"][:, 0] == batch["__index__"]) | (batch["__index__"] == -1)).all()
 
 
 @settings(max_examples=200)

@@ -9,10 +9,12 @@ import torch
 
 import shardkit
 from shardkit import LoaderError, UsageError
+from shardkit.loader.loader import Loader as NumpyLoader
 from shardkit.torch import IOOptions, Loader
 from shardkit.torch.cuda import Uploader
 from shardkit.transforms import RandomCrop
 from tests.datasets import write_numbered
+from tests.loader.test_ragged import write_ragged
 from tests.torch.helpers import assert_numbered, assert_same, form, nothing_left, wait_until
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -64,6 +66,19 @@ def test_every_tensor_arrives_on_the_device(varied, options, uploaded):
     batches = list(loader)
     assert devices(batches) == {torch.device("meta")} and batches[0]["caption"][0] == "picture 0"
     assert forms(batches) == forms(Loader(varied, 5, **options))
+
+
+@pytest.mark.parametrize("uploaded", [False, True])
+def test_lists_of_tensors_are_converted_and_arrive_on_the_device(tmp_path, uploaded):
+    dataset, options = write_ragged(tmp_path / "out"), {"ragged": "list", "normalize": "imagenet"}
+    here, there = (Loader(dataset, 4, device=device, **options) for device in ("cpu", "meta"))
+    if uploaded:
+        CpuUploader(here), CpuUploader(there, "meta")
+    for batch, moved, arrays in zip(here, there, NumpyLoader(dataset, 4, **options), strict=True):
+        assert {tensor.device.type for name in ("image", "mask", "tokens") for tensor in moved[name]} == {"meta"}
+        assert [table is None for table in moved["table"]] == [table is None for table in arrays["table"]]
+        torch.testing.assert_close(batch["image"], [torch.tensor(image).permute(2, 0, 1) for image in arrays["image"]])
+        torch.testing.assert_close(batch["mask"], list(map(torch.tensor, arrays["mask"])))
 
 
 def test_one_batch_waits_on_the_device_and_host_buffers_are_reused(hundred):

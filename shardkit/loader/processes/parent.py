@@ -15,7 +15,7 @@ from time import perf_counter
 from typing import Any
 
 from shardkit.errors import LoaderError
-from shardkit.loader.delivery import Built, Delivery
+from shardkit.loader.delivery import Built, Delivery, Rows
 from shardkit.loader.options import IOOptions
 from shardkit.loader.order import Step
 from shardkit.loader.pipeline import ReadSettings
@@ -124,7 +124,7 @@ class Workers:
     def begin(self, reading: ReadSettings, delivery: Delivery) -> None:
         """Start any that are missing, and give all the transform as it is now: it may change between epochs."""
         try:
-            packed = pack((reading, delivery.converter()))
+            packed = pack((reading, delivery.converter(), delivery.listed))
         except Exception as error:
             raise cannot_travel(error) from error
         while len(self.members) < self._count:
@@ -214,6 +214,8 @@ class _ProcessJob:
 
 
 def _bytes_of(value: Any) -> int:
+    if isinstance(value, Rows):
+        return sum(row.nbytes for row in value if row is not None)
     if isinstance(value, list):
         return sum(len(entry) for entry in value if isinstance(entry, str | bytes))
     return value.nbytes

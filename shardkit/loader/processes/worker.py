@@ -80,8 +80,8 @@ class _Filling(Delivery):
 
     pool: BlockPool
 
-    def __init__(self, converter: Converter | None) -> None:
-        super().__init__(BlockPool())
+    def __init__(self, converter: Converter | None, listed: set[str] | None = None) -> None:
+        super().__init__(BlockPool(), listed)
         self._converter = converter
         self.converted: Mapping[str, Conversion] = {}
 
@@ -124,13 +124,13 @@ class _Server:
         self._fetcher.close()
         if packed != self._packed:  # Otherwise, whatever the transform has loaded so far is kept.
             try:
-                reading, converter = pickle.loads(packed)
+                reading, converter, listed = pickle.loads(packed)
             except ShardkitError:
                 raise
             except Exception as error:
                 raise cannot_travel(error) from error
             self._reading: ReadSettings = reading
-            self._delivery = _Filling(converter)
+            self._delivery = _Filling(converter, listed)
             if resident is not None and isinstance(reading, ResidentReading):
                 reading.held.attach(resident, reading.dataset.locator.shard_sets)
             threadpool_limits(1)
