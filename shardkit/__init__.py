@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from shardkit.errors import DamagedError, DataError, LoaderError, ShardkitError, StorageError, UsageError
 
 if TYPE_CHECKING:
+    from shardkit.loader.loader import Loader
+    from shardkit.loader.options import IOOptions
     from shardkit.read.dataset import Dataset
     from shardkit.read.stored import concat, open
     from shardkit.write.convert import convert
@@ -14,6 +16,8 @@ __all__ = [
     "DamagedError",
     "DataError",
     "Dataset",
+    "IOOptions",
+    "Loader",
     "LoaderError",
     "ShardkitError",
     "StorageError",
@@ -24,7 +28,14 @@ __all__ = [
 ]
 
 # Imported on first use, so that `shardkit --help` does not wait for NumPy.
-_HOMES = {"Dataset": "read.dataset", "concat": "read.stored", "convert": "write.convert", "open": "read.stored"}
+_HOMES = {
+    "IOOptions": "loader.options",
+    "Loader": "loader.loader",
+    "Dataset": "read.dataset",
+    "concat": "read.stored",
+    "convert": "write.convert",
+    "open": "read.stored",
+}
 _SUBMODULES = {"tensorflow", "torch", "transforms", "webdataset"}
 
 

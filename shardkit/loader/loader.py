@@ -28,7 +28,7 @@ from shardkit.loader.options import (
     torch_process_group,
 )
 from shardkit.loader.order import Cursor, Order, Shuffle, Step, Steps, refuse_empty
-from shardkit.loader.passes import LoaderStats, Pass
+from shardkit.loader.passes import BatchTransform, BatchTransformer, LoaderStats, Pass
 from shardkit.loader.pipeline import ReadSettings
 from shardkit.loader.processes.messages import pack
 from shardkit.loader.processes.parent import Workers
@@ -36,6 +36,7 @@ from shardkit.loader.resident import make_resident
 from shardkit.loader.transforming import Transform, Transformer
 from shardkit.read.dataset import Dataset
 from shardkit.read.stored import as_dataset
+from shardkit.transforms.base import BuiltIn
 
 _log = logging.getLogger("shardkit")
 _RESTARTS_BEFORE_WARNING = 2
@@ -56,6 +57,7 @@ class Loader:
         fields: Read only these fields.
         weights: "balanced", or one weight per sample: each epoch draws `len(dataset)` samples with replacement.
         transform: `transform(sample, rng)` returns the sample to batch.
+        batch_transform: `batch_transform(batch, rng)` gets each finished batch, and returns what the loop gets.
         normalize: `(mean, std)` for stored pixels, in the units of `dataset.stats()`, or "imagenet". False leaves a
             deferred normalisation undone.
         dtype: The floating-point type of images, or "stored" for no conversion of anything.
@@ -76,6 +78,7 @@ class Loader:
         fields: Iterable[str] | None = None,
         weights: ArrayLike | str | None = None,
         transform: Transform | None = None,
+        batch_transform: BatchTransform | None = None,
         normalize: Normalize = None,
         dtype: Any = None,
         ragged: Ragged = "pad",
@@ -86,16 +89,15 @@ class Loader:
     ) -> None:
         self.dataset = as_dataset(dataset)
         self.batch_size, self.drop_last = whole_number("batch_size", batch_size), bool(drop_last)
-        self.even_batches = bool(even_batches)
+        self._even_batches = bool(even_batches)
         seed = whole_number("seed", seed, least=0)
         if not isinstance(io, IOOptions):
             raise UsageError(f"io must be an IOOptions, such as IOOptions(threads=4), not {io!r}.")
-        if isinstance(transform, type):
-            raise UsageError(f"transform is the class {transform.__name__}. Call it: {transform.__name__}(...).")
-        if not (transform is None or callable(transform)):
-            raise UsageError(
-                f"transform must be a function of (sample, rng), not {transform!r}. Compose joins several."
-            )
+        _check_function("transform", transform, "(sample, rng)", "Compose joins several.")
+        _check_function("batch_transform", batch_transform, "(batch, rng)", "Call several from one of your own.")
+        if isinstance(batch_transform, BuiltIn):
+            raise UsageError(f"{type(batch_transform).__name__} takes single samples. Pass it as transform=.")
+        self._batch_transform, self._seed = batch_transform, seed
         refuse_empty(self.dataset)
         if rank is not None or world_size is not None:
             checked_ranks(rank, world_size)
@@ -135,7 +137,7 @@ class Loader:
             self._move_to(Cursor(start.epoch + 1))
             return
         own_steps = islice(self._order.steps(start, steps, rank), numbers.start, None, numbers.step)
-        this = self._pass = self._new_pass(own_steps, len(numbers))
+        this = self._pass = self._new_pass(own_steps, len(numbers), rank)
         self._open_passes += 1
         try:
             with closing(this.batches()) as batches:
@@ -151,7 +153,7 @@ class Loader:
                 self._move_to(Cursor(start.epoch + 1))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the settings and the cursor, but no thread, process or buffer. Its transform may be a lambda."""
+        """A copy has the settings and the cursor, but no thread, process or buffer. Its transforms may be lambdas."""
         state = {
             **vars(self),
             "_pass": None,
@@ -159,6 +161,7 @@ class Loader:
             "delivery": None,
             "_idle_workers": None,
             "_resident": None,
+            "_batch_transform": pack(self._batch_transform),
         }
         state["_reading"] = replace(self._reading, transformer=None), pack(self._reading.transformer)
         return state
@@ -166,6 +169,7 @@ class Loader:
     def __setstate__(self, state: dict[str, Any]) -> None:
         reading, transformer = state["_reading"]
         vars(self).update(state, _reading=replace(reading, transformer=pickle.loads(transformer)))
+        self._batch_transform = pickle.loads(state["_batch_transform"])
         self.delivery = self._new_delivery()
 
     @property
@@ -206,15 +210,19 @@ class Loader:
         return resolve_ranks(*self._given_ranks, self._process_group())
 
     def _epoch_steps(self, world_size: int) -> Steps:
-        return Steps(len(self.dataset), world_size, self.batch_size, self.drop_last, even=self.even_batches)
+        return Steps(len(self.dataset), world_size, self.batch_size, self.drop_last, even=self._even_batches)
 
-    def _new_pass(self, steps: Iterator[Step], count: int) -> Pass:
+    def _new_pass(self, steps: Iterator[Step], count: int, rank: int) -> Pass:
         delivery, workers, loading = self._current_delivery(), self._take_workers(), 0.0
         if self._reading.io.resident and not (self._resident and self._resident[0] is delivery):
             began, self._resident = perf_counter(), None
             self._resident = delivery, make_resident(self._reading, delivery)
             loading = perf_counter() - began
-        return Pass(self._resident[1] if self._resident else self._reading, steps, count, delivery, workers, loading)
+        reading = self._resident[1] if self._resident else self._reading
+        last = None
+        if self._batch_transform is not None:
+            last = BatchTransformer(self._batch_transform, self._seed, rank, len(self.dataset.classes or ()))
+        return Pass(reading, steps, count, delivery, workers, loading, last)
 
     def _take_workers(self) -> Workers | None:
         """The last pass's workers, or new ones. No two passes share them."""
@@ -294,6 +302,13 @@ class Loader:
     def _process_group(self) -> tuple[int, int] | None:
         """The rank and world size that the framework knows of, if any."""
         return jax_process_group() or torch_process_group()
+
+
+def _check_function(name: str, function: object, arguments: str, advice: str) -> None:
+    if isinstance(function, type):
+        raise UsageError(f"{name} is the class {function.__name__}. Call it: {function.__name__}(...).")
+    if not (function is None or callable(function)):
+        raise UsageError(f"{name} must be a function of {arguments}, not {function!r}. {advice}")
 
 
 def _own_numbers(steps: Steps, turn: Turn) -> range:

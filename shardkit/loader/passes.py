@@ -1,15 +1,24 @@
 """One pass over a dataset, from starting its threads and processes to ending them, and its statistics."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import Any
 
+import numpy as np
+
+from shardkit.errors import LoaderError, ShardkitError, UsageError
+from shardkit.formats.schema import Field
 from shardkit.loader.delivery import Batch, Delivery
 from shardkit.loader.order import Cursor, Step
 from shardkit.loader.pipeline import BatchStream, ReadSettings
 from shardkit.loader.prefetch import leave_if_exiting
 from shardkit.loader.processes.parent import ProcessJobs, Workers
+from shardkit.read.permutation import derive_key
 from shardkit.text import format_size
+from shardkit.transforms.mixing import CURRENT_BATCH, BatchFacts
+
+BatchTransform = Callable[[Batch, np.random.Generator], Any]
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,32 @@ class LoaderStats:
         )
 
 
+@dataclass(frozen=True)
+class BatchTransformer:
+    """The user's `batch_transform`, with what fixes its `rng`, and the dataset's number of classes."""
+
+    function: BatchTransform
+    seed: int
+    rank: int
+    classes: int
+
+    def __call__(self, batch: Batch, fields: Mapping[str, Field], step: Step) -> Any:
+        rng = np.random.default_rng(derive_key(self.seed, step.epoch, 4, step.slots.start, self.rank))
+        token = CURRENT_BATCH.set(BatchFacts(fields, self.classes, step.fillers > 0))
+        try:
+            result = self.function(batch, rng)
+        except ShardkitError:
+            raise
+        except Exception as error:
+            where = f"the batch that begins with position {step.positions[0]}"
+            raise LoaderError(f"batch_transform(batch, rng) raised {error!r} on {where}.") from error
+        finally:
+            CURRENT_BATCH.reset(token)
+        if result is None:
+            raise UsageError("batch_transform returned None. Return the batch, or whatever the loop is to get.")
+        return result
+
+
 class Pass:
     """Turns `count` steps into batches, in threads or, if there are any, in worker processes."""
 
@@ -51,6 +86,7 @@ class Pass:
         delivery: Delivery,
         workers: Workers | None = None,
         loading: float = 0.0,
+        transformer: BatchTransformer | None = None,
     ) -> None:
         """`loading` is how many seconds the loop has already waited, for resident data."""
         self.cursor = Cursor()
@@ -61,6 +97,7 @@ class Pass:
         self._began = self._latest = perf_counter() - loading
         self.delivered = self._samples = self._bytes = 0
         self._starting, self._waited = loading, 0.0
+        self._transformer, self._transforming = transformer, 0.0
 
     @property
     def is_finished(self) -> bool:
@@ -94,15 +131,21 @@ class Pass:
         stages = {stage: self._waited * seconds / total for stage, seconds in spent.items()}
         if self._starting:
             stages["start"] = self._starting
-        seconds, waited = self._latest - self._began, self._waited + self._starting
+        if self._transformer:
+            stages["batch_transform"] = self._transforming
+        seconds, waited = self._latest - self._began, self._waited + self._starting + self._transforming
         return LoaderStats(self.delivered, self._samples, self._bytes, seconds, waited, stages)
 
     def _take(self) -> Batch:
         asked = perf_counter()
         step, bytes_read, batch = self._source.take()
-        batch = self._delivery.hand_over(batch)
-        self._latest = perf_counter()
-        self._waited += self._latest - asked
+        fields, batch = getattr(batch, "fields", {}), self._delivery.hand_over(batch)
+        self._latest = arrived = perf_counter()
+        self._waited += arrived - asked
+        if self._transformer:
+            batch = self._transformer(batch, fields, step)
+            self._latest = perf_counter()
+            self._transforming += self._latest - arrived
         self.delivered += 1
         self._samples += len(step.slots)
         self._bytes += bytes_read
