@@ -1,4 +1,4 @@
-"""Change the brightness, contrast, saturation and hue of many 8-bit images, each by steps of its own."""
+"""Change the colour and tone of many 8-bit images, each by steps of its own."""
 
 from typing import Any
 
@@ -6,43 +6,76 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit import kernels
-from shardkit.kernels.images import Images
+from shardkit.kernels.images import Images, paired
 
-CHANGES = ("brightness", "contrast", "saturation", "hue")
+JITTERS = ("brightness", "contrast", "saturation", "hue")
+CHANGES = (*JITTERS, "sharpness", "posterize", "solarize", "autocontrast", "equalize", "nothing")
 STEP = np.dtype([("change", np.int64), ("amount", np.float64)])
-"""A position in CHANGES, and a factor or, for the hue, a share of a turn. A saturation of 0 gives grey."""
+"""A position in CHANGES, and a factor: a saturation of 0 gives grey. The amount of "hue" is a share of a turn, of
+"posterize" the bits to keep, and of "solarize" the share of white from which values are inverted."""
 
 
 def colour(source: Images, steps: NDArray[np.void], target: Images, by_frame: bool) -> None:
     """Apply a row of `steps` to each grey or RGB image. The targets may be the sources.
 
-    Contrast is about the mean of each frame if `by_frame`, and else of the whole volume.
+    Means, extremes and histograms are those of each frame if `by_frame`, and else of the whole volume.
     """
-    alike = source.channels == target.channels and np.array_equal(source.sizes, target.sizes)
-    if not (alike and source.values.dtype == target.values.dtype == np.uint8 and len(steps) == len(source)):
-        raise ValueError("each source of bytes needs a target of its shape and a row of steps")
-    if kernels.compiled is None:
-        for at, own in enumerate(steps.tolist()):
-            for pixels, out in zip(source[at], target[at], strict=True) if by_frame else [(source[at], target[at])]:
-                if pixels.size:
-                    out[...] = np.moveaxis(_colour_twin(np.moveaxis(pixels, -1, 0), own), 0, -1)
+    images = paired(source, target, steps)
+    if source.values.dtype != np.uint8:
+        raise ValueError("only images of bytes can be changed")
+    if kernels.compiled is not None:
+        kernels.compiled.colour(*images, np.ascontiguousarray(steps, STEP), source.channels, by_frame)
         return
-    images = source.values, source.starts, target.values, target.starts, source.sizes
-    kernels.compiled.colour(*images, np.ascontiguousarray(steps, STEP), source.channels, by_frame)
+    for at, own in enumerate(steps.tolist()):
+        for pixels, out in zip(source[at], target[at], strict=True) if by_frame else [(source[at], target[at])]:
+            if pixels.size:
+                out[...] = np.moveaxis(_colour_twin(np.moveaxis(pixels, -1, 0), own), 0, -1)
 
 
 def _colour_twin(planes: NDArray[Any], steps: list[tuple[int, float]]) -> NDArray[Any]:
     planes = planes.astype(np.int32, order="C")
     for number, amount in steps:
-        change = CHANGES[number]
-        if change == "brightness":
-            planes = _stretched(0, planes, amount)
-        elif change == "contrast":
-            grey = _luma(planes) if len(planes) == 3 else planes
-            planes = _stretched((2 * int(grey.sum()) + grey.size) // (2 * grey.size), planes, amount)
-        elif len(planes) == 3:
-            planes = _stretched(_luma(planes), planes, amount) if change == "saturation" else _turned(planes, amount)
+        match CHANGES[number]:
+            case "brightness":
+                planes = _stretched(0, planes, amount)
+            case "contrast":
+                grey = _luma(planes) if len(planes) == 3 else planes
+                planes = _stretched((2 * int(grey.sum()) + grey.size) // (2 * grey.size), planes, amount)
+            case "saturation" if len(planes) == 3:
+                planes = _stretched(_luma(planes), planes, amount)
+            case "hue" if len(planes) == 3:
+                planes = _turned(planes, amount)
+            case "sharpness":
+                planes = _stretched(np.rint(smoothed(planes)), planes, amount)
+            case "posterize":
+                planes = planes & 0xFF00 >> int(min(amount, 8))
+            case "solarize":
+                planes = np.where(planes < amount * 255, planes, 255 - planes)
+            case "autocontrast":
+                planes = np.stack([_stretched_to_ends(plane) for plane in planes])
+            case "equalize":
+                planes = np.stack([equalized(plane) for plane in planes])
     return planes
+
+
+def smoothed(planes: NDArray[Any]) -> NDArray[Any]:
+    """Pillow's SMOOTH filter over the last two axes, as floats. It leaves the border as it is."""
+    result = planes.astype(np.promote_types(planes.dtype, np.float32))
+    rows = result[..., :-2, :] + result[..., 1:-1, :] + result[..., 2:, :]
+    result[..., 1:-1, 1:-1] = (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:] + 4 * result[..., 1:-1, 1:-1]) / 13
+    return result
+
+
+def equalized(plane: NDArray[Any]) -> NDArray[Any]:
+    """Levels from 0 to 255, spread so that each is about as common as any other."""
+    counts = np.bincount(plane.ravel())
+    step = (plane.size - counts[-1]) // 255
+    return np.minimum((counts.cumsum() - counts + step // 2) // step, 255)[plane] if step else plane
+
+
+def _stretched_to_ends(plane: NDArray[Any]) -> NDArray[Any]:
+    low, high = int(plane.min()), int(plane.max())
+    return (plane * (255 / (high - low)) - low * (255 / (high - low))).astype(np.int32) if low < high else plane
 
 
 def _luma(planes: NDArray[Any]) -> NDArray[Any]:

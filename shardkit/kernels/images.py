@@ -1,5 +1,6 @@
 """Images of any sizes in one array, which is how the pixel kernels take and give them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,3 +42,36 @@ class Images:
         start, (depth, height, width) = int(self.starts[at]), self.sizes[at].tolist()
         own = self.values[start : start + depth * height * width * self.channels]
         return own.reshape(depth, height, width, self.channels)
+
+
+def paired(source: Images, target: Images, rows: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+    """The first arguments of a kernel that keeps each image's size, and takes one of `rows` for each."""
+    dtype, sizes = source.values.dtype, np.ascontiguousarray(source.sizes)
+    alike = (dtype, source.channels) == (target.values.dtype, target.channels) and np.array_equal(sizes, target.sizes)
+    if not alike or dtype.hasobject or len(rows) != len(source):
+        raise ValueError("each source needs a target of its type and shape, and a row of parameters")
+    return source.values, source.starts, target.values, target.starts, sizes
+
+
+def is_filtered_directly(dtype: np.dtype[Any]) -> bool:
+    return dtype in (np.uint8, np.uint16, np.float32, np.float64)
+
+
+def filter_as_floats(
+    kernel: Callable[[Images, NDArray[Any], Images], None], source: Images, rows: NDArray[Any], target: Images
+) -> None:
+    """Run a kernel on images of any other type, through floats that are wide enough."""
+    dtype = source.values.dtype
+    for at in range(len(source)):
+        floats = Images.of(source[at].astype(np.promote_types(dtype, np.float32)))
+        result = Images.empty(floats.sizes, floats.channels, floats.values.dtype)
+        kernel(floats, rows[at : at + 1], result)
+        target[at][...] = rounded(result[0], dtype)
+
+
+def rounded(floats: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Floats as the nearest values of a type, halves going up as in the kernels."""
+    if dtype.kind == "f":
+        return floats.astype(dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.floor(floats + 0.5).clip(low, high).astype(dtype)

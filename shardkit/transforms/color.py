@@ -7,7 +7,7 @@ from numbers import Real
 import numpy as np
 
 from shardkit.errors import UsageError
-from shardkit.kernels.colour import CHANGES, STEP, colour
+from shardkit.kernels.colour import CHANGES, JITTERS, STEP, colour
 from shardkit.kernels.images import Images
 from shardkit.transforms.base import BuiltIn, checked_range
 from shardkit.transforms.layers import Array, Layer
@@ -29,7 +29,7 @@ class ColorJitter(BuiltIn):
 
     def __post_init__(self) -> None:
         self._ranges = []
-        for name in CHANGES:
+        for name in JITTERS:
             neutral, low, high = (0.0, -0.5, 0.5) if name == "hue" else (1.0, 0.0, math.inf)
             ends = getattr(self, name)
             if isinstance(ends, Real):

@@ -5,14 +5,18 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageEnhance, ImageOps
 
-from shardkit.kernels.colour import CHANGES, STEP, colour
+from shardkit.kernels.colour import CHANGES, JITTERS, STEP, colour
 from shardkit.kernels.images import Images
 
 pytestmark = pytest.mark.usefixtures("level")
 sizes = st.tuples(st.integers(0, 3), st.integers(1, 20), st.integers(1, 40))
-steps = st.tuples(st.integers(0, 2), st.floats(0, 2) | st.floats(0)) | st.tuples(st.just(3), st.floats(-0.5, 0.5))
+amounts = st.floats(0, 2) | st.floats(0, 9) | st.floats(0)
+steps = st.one_of(
+    st.tuples(st.just(number), st.floats(-0.5, 0.5) if change == "hue" else amounts)
+    for number, change in enumerate(CHANGES)
+)
 
 
 def noise(sizes, channels, seed=0):
@@ -40,7 +44,7 @@ def by_pillow(image, change, amount):
     return image.convert("HSV").point([*shifted, *range(256), *range(256)]).convert("RGB")
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("change", [*JITTERS, "sharpness"])
 @pytest.mark.parametrize("amount", [0, 0.37, 1.6])
 def test_changes_are_pillows(change, amount):
     amount = (amount - 0.8) / 2 if change == "hue" else amount
@@ -53,9 +57,31 @@ def test_changes_are_pillows(change, amount):
 
 
 @pytest.mark.parametrize(
+    ("change", "amount", "arguments"),
+    [
+        ("posterize", 3, [3]),
+        ("solarize", 0.7, [178.5]),
+        ("solarize", 1, [255]),
+        ("autocontrast", 0, []),
+        ("equalize", 0, []),
+    ],
+)
+@pytest.mark.parametrize("levels", [1, 3, 97, 256])
+def test_tones_are_pillows(change, amount, arguments, levels):
+    images = noise([(1, 50, 70)], 3)
+    images.values[:] = images.values.astype(int) ** 2 * levels // 256**2 + (256 - levels) // 3
+    expected = getattr(ImageOps, change)(Image.fromarray(images[0][0]), *arguments)
+    colour(images, np.array([[(CHANGES.index(change), amount)]], STEP), images, by_frame=True)
+    np.testing.assert_array_equal(images[0][0], expected)
+
+
+@pytest.mark.parametrize(
     ("step", "change"),
     [
-        *((step, {}) for step in [(-1, 1), (4, 1), (2**62, 1), (0, -1), (1, np.nan), (3, np.nan), (3, 1e30)]),
+        *(
+            (step, {})
+            for step in [(-1, 1), (len(CHANGES), 1), (2**62, 1), (0, -1), (1, np.nan), (3, np.nan), (3, 1e30)]
+        ),
         *(((0, 1), {"starts": np.array([start])}) for start in (-1, 1, 2**63 - 1)),
         *(((0, 1), {"sizes": np.array([size])}) for size in [(1, 4, 5), (-1, -4, 4), (2**30, 2**30, 16)]),
         ((0, 1), {"channels": 2}),
