@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from shardkit.loader.loader import Loader
     from shardkit.loader.options import IOOptions
     from shardkit.read.dataset import Dataset
-    from shardkit.read.stored import concat, open
+    from shardkit.read.stored import concat, mix, open
     from shardkit.write.convert import convert
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "UsageError",
     "concat",
     "convert",
+    "mix",
     "open",
 ]
 
@@ -34,6 +35,7 @@ _HOMES = {
     "Dataset": "read.dataset",
     "concat": "read.stored",
     "convert": "write.convert",
+    "mix": "read.stored",
     "open": "read.stored",
 }
 _SUBMODULES = {"tensorflow", "torch", "transforms", "webdataset"}

@@ -1,6 +1,7 @@
 """The order of an epoch: which sample fills each of its slots, which rank gets it, and the state that resumes it."""
 
 import hashlib
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -195,6 +196,12 @@ class Order:
 
     def __init__(self, dataset: Dataset, shuffle: Shuffle, seed: int, weights: ArrayLike | str | None = None) -> None:
         check_choice("shuffle", shuffle, (False, True, "blocks", "stored"))
+        if weights is not None and dataset.locator.is_drawn:
+            raise UsageError("weights= goes by position, and a mix holds other samples in each epoch. Weigh in mix().")
+        if dataset.locator.is_shuffled:  # Another order would repeat some samples before others have come.
+            if isinstance(shuffle, str):
+                warnings.warn(f"A mix is read sample by sample, also with shuffle={shuffle!r}.", stacklevel=3)
+            shuffle = False
         self.reads_runs = isinstance(shuffle, str)
         if self.reads_runs and weights is not None:
             raise UsageError(f"weights= draws samples one by one, so it cannot go with shuffle={shuffle!r}.")

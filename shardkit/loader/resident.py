@@ -188,6 +188,8 @@ def _is_rows(locator: Locator, field: Field) -> bool:
     """Whether a batch of this field is stored samples of one shape, with nothing to decode or pad."""
     if field.inline or field.kind != "array" or field.optional or not field.is_fixed or 0 in field.shape:
         return False
+    if any(field.name in some.new_ids for some in locator.locate(np.arange(0), Draw())):
+        return False
     stored = [shard_set.fields[field.name] for shard_set in locator.shard_sets]
     return all(codec_of(own).is_verbatim and own.shape == field.shape for own in stored)
 
@@ -213,9 +215,8 @@ def _survey(reading: ReadSettings, on_device: dict[str, Field], device_room: int
     seen = {stored: np.zeros(len(stored), bool) for stored in locator.shard_sets}
     found: dict[ShardSet, list[Pieces]] = {stored: [] for stored in seen}
     host_room, on_host_bytes, on_device_bytes = _host_room(), 0, 0
-    for selection in (
-        some for positions in locator.runs(_PLANNED_AT_ONCE) for some in locator.locate(positions, Draw())
-    ):
+    runs = ((pool, positions) for pool in locator.pools for positions in pool.runs(_PLANNED_AT_ONCE))
+    for selection in (some for pool, positions in runs for some in pool.locate(positions, Draw())):
         if selection.window is not None and on_device:  # Clips and patches are cut on the host.
             return _survey(reading, {}, 0)
         stored, records = selection.stored, selection.flattened().records

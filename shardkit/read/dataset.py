@@ -1,6 +1,7 @@
 """`Dataset`: what a user can ask of any dataset or view."""
 
 import operator
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -175,23 +176,34 @@ class Dataset:
             chosen = find_positions(self.locator, "name", self.names, wanted)
         else:
             chosen = chosen_positions(self.locator, positions)
+        if self.locator.is_drawn:
+            warnings.warn(
+                "A selection from a mix keeps to samples of its first epoch. To draw from all, select() before mix().",
+                stacklevel=2,
+            )
         return Dataset(Subset(self.locator, chosen))
 
     def clips(
         self, length: int, stride: int | None = None, *, random: bool = False, drop_last: bool = False
     ) -> "Dataset":
         """A view of every window of `length` frames or, with `random`, of one per video that differs each epoch."""
-        return Dataset(Clips(self.locator, length, stride, random, drop_last))
+        return Dataset(Clips(self._settled("clips"), length, stride, random, drop_last))
 
     def patches(
         self, size: int | Sequence[int], *, per_sample: int = 1, foreground: float = 0.0, grid: bool = False
     ) -> "Dataset":
         """A view of random patches, a `foreground` share of them centred on the mask, or of a covering `grid`."""
-        return Dataset(Patches(self.locator, size, per_sample, foreground, grid))
+        return Dataset(Patches(self._settled("patches"), size, per_sample, foreground, grid))
 
     def windows(self, length: int, stride: int = 1) -> "Dataset":
         """A view of `length` consecutive rows of one source file, stacked on a new first axis, every `stride` rows."""
-        return Dataset(ConsecutiveRows(self.locator, length, stride))
+        return Dataset(ConsecutiveRows(self._settled("windows"), length, stride))
+
+    def _settled(self, view: str) -> Locator:
+        """The locator, for a view that looks at each sample once and for all."""
+        if self.locator.is_drawn:
+            raise UsageError(f"A mix holds other samples in each epoch. Call {view}() on its datasets, before mix().")
+        return self.locator
 
     def _plan(self, positions: Int64s, fields: Mapping[str, Field]) -> ReadPlan:
         return ReadPlan(self.locator.locate(positions, Draw()), fields)

@@ -51,7 +51,9 @@ class Selection:
     records: Int64s
     window: Window | None = None
     extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    """Values of the fields that a view adds."""
+    """Values of the fields that a view adds or replaces."""
+    new_ids: Mapping[str, Int64s] = field(default_factory=dict)
+    """For fields of class ids in the shards, what each id is in the view."""
 
     def flattened(self) -> "Selection":
         """Every record that the samples are read from. A subclass's samples may each have several."""
@@ -70,6 +72,10 @@ class Locator(ABC):
     """Equal for datasets that hold the same samples in the same order. Saved Loader states contain it."""
     sample_bytes: int
     """A sample's average size in the shards."""
+    is_drawn = False
+    """Whether a position holds another sample in each epoch."""
+    is_shuffled = False
+    """Whether the positions come in a seeded order that must be kept."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -81,6 +87,11 @@ class Locator(ABC):
     @abstractmethod
     def shard_sets(self) -> Sequence["ShardSet"]:
         """The stored datasets that hold the samples."""
+
+    @property
+    def pools(self) -> Sequence["Locator"]:
+        """Datasets or views that are not drawn, and that together hold the samples of all epochs."""
+        return [self]
 
     @abstractmethod
     def locate(self, positions: Int64s, draw: Draw) -> list[Selection]:

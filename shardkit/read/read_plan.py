@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkit.errors import UsageError
+from shardkit.formats.index.index import expand_runs
 from shardkit.formats.schema import Field
 from shardkit.read.fetch import Fetcher, Pieces
 from shardkit.read.field_reads import FieldReads
@@ -35,16 +37,19 @@ class ReadPlan:
         self.count = sum(len(selection.numbers) for selection in selections)
         self.inline: dict[str, NDArray[Any] | list[Any]] = {}
         self.reads: dict[str, list[FieldReads | StackedReads]] = {}
+        self._new_ids: dict[object, Int64s] = {}
         self.present: dict[str, NDArray[np.bool_]] = {}
         """Which samples have each optional field."""
         for name, field in fields.items():
             if field.inline:
-                self.inline[name] = self._gather([_inline_values(selection, name) for selection in selections])
+                self.inline[name] = self._gather([inline_values(selection, name) for selection in selections])
             else:
                 own = [(selection, selection.stored.fields[name]) for selection in selections]
-                self.reads[name] = [_reads(*pair) for pair in own if not pair[1].inline]
+                made = [(_reads(*pair), pair[0].new_ids.get(name)) for pair in own if not pair[1].inline]
+                self.reads[name] = [reads for reads, _ in made]
+                self._new_ids |= {reads: ids for reads, ids in made if ids is not None}
             if field.optional:
-                self.present[name] = self._gather([_presence(selection, name) for selection in selections])
+                self.present[name] = self._gather([presence(selection, name) for selection in selections])
 
     @property
     def pieces(self) -> list[Pieces]:
@@ -82,14 +87,20 @@ class ReadPlan:
         first += self._first
         for reads in self.reads[name]:
             low, high = reads.numbers.searchsorted((first, first + len(out))).tolist()
-            reads.read_into(fetcher, low, high, out, reads.numbers[low:high] - first)
+            reads.read_into(fetcher, low, high, out, rows := reads.numbers[low:high] - first)
+            if (ids := self._new_ids.get(reads)) is not None:
+                is_padding = np.arange(out.shape[1]) >= reads.shapes[low:high, :1]
+                out[rows] = np.where(is_padding.T, 0, renumbered(out[rows], ids).T).T
 
     def read_packed(self, fetcher: Fetcher, name: str, first: int, out: NDArray[Any], starts: Int64s) -> None:
         """Put one array field of the samples from `first` on, each in its own shape, at `starts` in a flat array."""
         first += self._first
         for reads in self.reads[name]:
             low, high = reads.numbers.searchsorted((first, first + len(starts))).tolist()
-            reads.read_packed(fetcher, low, high, out, starts[reads.numbers[low:high] - first])
+            reads.read_packed(fetcher, low, high, out, own := starts[reads.numbers[low:high] - first])
+            if (ids := self._new_ids.get(reads)) is not None:
+                written = expand_runs(own, reads.shapes[low:high].prod(axis=1))
+                out[written] = renumbered(out[written], ids)
 
     def values(self, fetcher: Fetcher, name: str, first: int, stop: int) -> Iterator[Any]:
         """One field of the samples `first` to `stop`, None where it is absent."""
@@ -101,12 +112,14 @@ class ReadPlan:
         for selection in self._selections:
             if selection.stored.fields[name].inline:  # Of joined datasets, only some may hold a text in the index.
                 low, high = np.searchsorted(selection.numbers, (first, stop)).tolist()
-                held = _inline_values(selection, name, slice(low, high))
+                held = inline_values(selection, name, slice(low, high))
                 for number, value in zip(selection.numbers[low:high].tolist(), held, strict=True):
                     streams[number - first] = iter([value])
         for reads in self.reads[name]:
             low, high = np.searchsorted(reads.numbers, (first, stop)).tolist()
             stream = reads.values(fetcher, low, high)
+            if (ids := self._new_ids.get(reads)) is not None:
+                stream = map(partial(renumbered, ids=ids), stream)
             for number in reads.numbers[low:high].tolist():
                 streams[number - first] = stream
         return map(next, streams)
@@ -150,11 +163,24 @@ class ReadPlan:
         return np.concatenate(parts)[order]
 
 
+def renumbered(values: Any, ids: Int64s) -> Any:
+    """Class ids through a table. An absent value stays None, and a negative one, which stands for no class, as it is."""
+    if values is None:
+        return None
+    values = values.astype(np.int64)
+    if values.size and values.max() >= len(ids):
+        raise UsageError(
+            f"The label {values.max()} has no name among its dataset's {len(ids)} classes, so it has no id in a mix. "
+            "Leave such samples out with select()."
+        )
+    return np.where(values < 0, values, ids[np.maximum(values, 0)])
+
+
 def _reads(selection: Selection, field: Field) -> FieldReads | StackedReads:
     return StackedReads(selection, field) if isinstance(selection, Stacks) else FieldReads(selection, field)
 
 
-def _inline_values(selection: Selection, name: str, chosen: slice = slice(None)) -> NDArray[Any] | list[Any]:
+def inline_values(selection: Selection, name: str, chosen: slice = slice(None)) -> NDArray[Any] | list[Any]:
     if name in selection.extras:
         return selection.extras[name][chosen]
     if isinstance(selection, Stacks):
@@ -162,7 +188,7 @@ def _inline_values(selection: Selection, name: str, chosen: slice = slice(None))
     return selection.stored.index.values(selection.stored.fields[name], selection.records[chosen])
 
 
-def _presence(selection: Selection, name: str) -> NDArray[np.bool_]:
+def presence(selection: Selection, name: str) -> NDArray[np.bool_]:
     if isinstance(selection, Stacks):
         return selection.present(name)
     return selection.stored.index.present(selection.stored.fields[name], selection.records)

@@ -4,10 +4,13 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from numpy.typing import ArrayLike
+
 from shardkit.errors import DamagedError, UsageError
 from shardkit.formats.manifest import Manifest, read_manifest
 from shardkit.read.dataset import Dataset
-from shardkit.read.locator import ShardSet
+from shardkit.read.locator import Locator, ShardSet
+from shardkit.read.mix import Mix
 from shardkit.read.views import Concatenation
 from shardkit.storage import open_store
 from shardkit.storage.store import Store
@@ -32,9 +35,23 @@ def as_dataset(dataset: Dataset | str | os.PathLike[str]) -> Dataset:
 
 def concat(datasets: Iterable[Dataset | str | os.PathLike[str]]) -> Dataset:
     """A view of several datasets, one after another. They must agree in fields, classes and normalisation."""
+    return Dataset(Concatenation(_locators(datasets, "concat")))
+
+
+def mix(
+    datasets: Iterable[Dataset | str | os.PathLike[str]], weights: ArrayLike, samples: int | None = None
+) -> Dataset:
+    """A view that draws from several datasets by weight, `samples` an epoch: by default as many as they hold.
+
+    It goes through each without replacement, and on from one epoch to the next. Classes are united by name.
+    """
+    return Dataset(Mix(_locators(datasets, "mix"), weights, samples))
+
+
+def _locators(datasets: Iterable[Dataset | str | os.PathLike[str]], caller: str) -> list[Locator]:
     if isinstance(datasets, Dataset | str | os.PathLike) or not (parts := [as_dataset(one) for one in datasets]):
-        raise UsageError("Give concat() a list of one or more datasets.")
-    return Dataset(Concatenation([part.locator for part in parts]))
+        raise UsageError(f"Give {caller}() a list of one or more datasets.")
+    return [part.locator for part in parts]
 
 
 class StoredDataset(Dataset):

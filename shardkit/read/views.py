@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,7 +43,7 @@ class Subset(View):
         return len(self._positions)
 
     def locate(self, positions: Int64s, draw: Draw) -> list[Selection]:
-        return self._parent.locate(self._positions[positions], draw)
+        return self._parent.locate(self._positions[positions], draw._replace(keeps_samples=True))
 
 
 def chosen_positions(dataset: Locator, positions: ArrayLike | slice | None) -> Int64s:
@@ -95,11 +95,14 @@ class Concatenation(Locator):
 
     def __init__(self, parts: Sequence[Locator]) -> None:
         for part in parts[1:]:
-            _check_alike(parts[0], part)
+            if part.fields.keys() != parts[0].fields.keys():
+                raise _unlike(parts[0], part, "joined", "their fields", list(parts[0].fields), list(part.fields))
+            if part.classes != parts[0].classes:
+                raise _unlike(parts[0], part, "joined", "their classes", parts[0].classes, part.classes)
         self._parts = parts
         self._starts = np.cumsum([0, *map(len, parts)])
-        self.fields = {name: _united([part.fields[name] for part in parts]) for name in parts[0].fields}
-        self.classes = parts[0].classes
+        self.fields = united_fields(parts, [part.fields for part in parts], "joined")
+        self.classes, self.is_drawn = parts[0].classes, any(part.is_drawn for part in parts)
         self.sample_bytes = max(1, sum(part.sample_bytes * len(part) for part in parts) // max(1, len(self)))
         self.identity = hashlib.sha256(" ".join(part.identity for part in parts).encode()).hexdigest()[:16]
 
@@ -109,6 +112,10 @@ class Concatenation(Locator):
     @property
     def shard_sets(self) -> list[ShardSet]:
         return list({id(stored): stored for part in self._parts for stored in part.shard_sets}.values())
+
+    @property
+    def pools(self) -> list[Locator]:
+        return [pool for part in self._parts for pool in part.pools]
 
     def locate(self, positions: Int64s, draw: Draw) -> list[Selection]:
         return [
@@ -132,27 +139,33 @@ class Concatenation(Locator):
         return [(part, np.flatnonzero(parts == part)) for part in np.unique(parts).tolist() or [0]]
 
 
-def _check_alike(first: Locator, other: Locator) -> None:
-    def refuse(what: str, ours: object, theirs: object) -> UsageError:
-        return UsageError(
-            f"{first.shard_sets[0].path} and {other.shard_sets[0].path} cannot be joined: {what} differ, {ours} "
-            f"against {theirs}. Convert the second with --like FIRST."
-        )
+def united_fields(parts: Sequence[Locator], fields: Sequence[Mapping[str, Field]], verb: str) -> dict[str, Field]:
+    """Fields that describe the values of all parts, given each one's. Raises UsageError if they do not go together."""
+    for part, own in zip(parts[1:], fields[1:], strict=True):
+        for name, first in fields[0].items():
+            for difference in _differences(first, own[name]):
+                raise _unlike(parts[0], part, verb, *difference)
+    return {name: _united([own[name] for own in fields]) for name in fields[0]}
 
-    if first.fields.keys() != other.fields.keys():
-        raise refuse("their fields", list(first.fields), list(other.fields))
-    if first.classes != other.classes:
-        raise refuse("their classes", first.classes, other.classes)
-    for name, ours in first.fields.items():
-        theirs = other.fields[name]
-        if (ours.kind, ours.dtype, len(ours.shape)) != (theirs.kind, theirs.dtype, len(theirs.shape)):
-            raise refuse(f"the types of {name!r}", ours.describe(), theirs.describe())
-        if ours.kind == "array" and (ours.inline or theirs.inline) and ours != replace(theirs, optional=ours.optional):
-            raise refuse(f"the shapes of {name!r}", ours.describe(), theirs.describe())
-        if (ours.role, ours.axes) != (theirs.role, theirs.axes):
-            raise refuse(f"the roles of {name!r}", (ours.role, ours.axes), (theirs.role, theirs.axes))
-        if ours.normalization != theirs.normalization:
-            raise refuse(f"the normalisations of {name!r}", ours.normalization, theirs.normalization)
+
+def _differences(ours: Field, theirs: Field) -> Iterator[tuple[str, object, object]]:
+    name = ours.name
+    if (ours.kind, ours.dtype, len(ours.shape)) != (theirs.kind, theirs.dtype, len(theirs.shape)):
+        yield f"the types of {name!r}", ours.describe(), theirs.describe()
+    if ours.kind == "array" and (ours.inline or theirs.inline) and ours != replace(theirs, optional=ours.optional):
+        yield f"the shapes of {name!r}", ours.describe(), theirs.describe()
+    if (ours.role, ours.axes) != (theirs.role, theirs.axes):
+        yield f"the roles of {name!r}", (ours.role, ours.axes), (theirs.role, theirs.axes)
+    if ours.normalization != theirs.normalization:
+        yield f"the normalisations of {name!r}", ours.normalization, theirs.normalization
+
+
+def _unlike(first: Locator, other: Locator, verb: str, what: str, ours: object, theirs: object) -> UsageError:
+    advice = "the second with --like FIRST" if verb == "joined" else "both with the same options and constants"
+    return UsageError(
+        f"{first.shard_sets[0].path} and {other.shard_sets[0].path} cannot be {verb}: {what} differ, {ours} "
+        f"against {theirs}. Convert {advice}."
+    )
 
 
 def _united(fields: Sequence[Field]) -> Field:

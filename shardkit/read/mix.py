@@ -1,0 +1,199 @@
+"""The view behind `mix()`, which draws from several datasets by weight."""
+
+import hashlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.errors import UsageError, whole_number
+from shardkit.formats.schema import Field
+from shardkit.read.locator import Locator, Selection, ShardSet
+from shardkit.read.permutation import Draw, derive_key, permute
+from shardkit.read.read_plan import inline_values, presence, renumbered
+from shardkit.read.views import united_fields
+from shardkit.storage.ranges import Int64s
+from shardkit.text import some
+
+_CYCLES = 3  # Keeps these keys apart from those of an epoch's order, views and transforms.
+_FINEST_SHARE = 10**9
+_MOST_SAMPLES = 2**63 // _FINEST_SHARE - 1
+_BOX_LABELS = "box_labels"
+
+
+class Mix(Locator):
+    """An endless sequence of samples, cut into epochs.
+
+    The parts take turns, as evenly as their weights allow. Each goes through all of its samples in a seeded order (a
+    *cycle*), and then again in another. Nothing is kept: any turn can be computed from its number.
+    """
+
+    is_drawn = is_shuffled = True
+
+    def __init__(self, parts: Sequence[Locator], weights: Any, samples: int | None) -> None:
+        shares = _checked_shares(parts, weights)
+        self.classes = _united_classes(parts)
+        self._class_ids = [_class_ids(part, self.classes) for part in parts]
+        self.fields = united_fields(parts, _shared_fields(parts, self._class_ids, self.classes), "mixed")
+        self._parts = parts
+        self._length = sum(map(len, parts)) if samples is None else whole_number("samples", samples)
+        if self._length > _MOST_SAMPLES:
+            raise UsageError(f"An epoch of a mix holds at most {_MOST_SAMPLES:,} samples. Lower samples=.")
+        self._shares = {
+            number: (share / sum(shares[number:])).limit_denominator(_FINEST_SHARE)
+            for number, share in enumerate(shares)
+            if share
+        }
+        """For each part that is drawn from, its share of the turns that the parts before it leave."""
+        self.sample_bytes = max(1, int(sum(s * part.sample_bytes for s, part in zip(shares, parts, strict=True))))
+        settings = [part.identity for part in parts], list(map(str, self._shares.items())), self._length
+        self.identity = hashlib.sha256(repr(("Mix", *settings)).encode()).hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def shard_sets(self) -> list[ShardSet]:
+        return list({id(stored): stored for part in self._parts for stored in part.shard_sets}.values())
+
+    @property
+    def pools(self) -> list[Locator]:
+        return [pool for number in self._shares for pool in self._parts[number].pools]
+
+    def locate(self, positions: Int64s, draw: Draw) -> list[Selection]:
+        sequence = Draw() if draw.keeps_samples else draw
+        # A turn's number is `first`, which may be of any size, plus its offset.
+        first, offsets, waiting = sequence.epoch * self._length, positions, np.arange(len(positions))
+        located = []
+        for number, share in self._shares.items():
+            before, rest = divmod(first * share.numerator, share.denominator)
+            taken, left = np.divmod(rest + offsets * share.numerator, share.denominator)
+            is_own = left + share.numerator >= share.denominator
+            if is_own.any() or not (len(positions) or located):
+                own = waiting[is_own]
+                for found, selection in self._from_part(number, before, taken[is_own], sequence.seed, draw):
+                    located.append(self._renumbered(number, replace(selection, numbers=own[found])))
+            first, offsets, waiting = first - before, (offsets - taken)[~is_own], waiting[~is_own]
+        return located
+
+    def _from_part(
+        self, number: int, first: int, offsets: Int64s, seed: int, draw: Draw
+    ) -> Iterator[tuple[Int64s, Selection]]:
+        """The samples of some of a part's own turns, each selection with the indices of its turns."""
+        part = self._parts[number]
+        first_cycle, start = divmod(first, len(part))
+        later, positions = np.divmod(start + offsets, len(part))
+        order = np.argsort(later, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(later[order])) + 1)
+        cycles = {first_cycle + int(later[own[0]]): own for own in groups if len(own)}
+        for cycle, own in cycles.items():
+            if not part.is_shuffled:
+                positions[own] = permute(positions[own], len(part), derive_key(seed, cycle, _CYCLES, number))
+        selections = part.locate(positions, Draw())
+        if not (cycles and (part.is_drawn or any(selection.window for selection in selections))):
+            yield from ((selection.numbers, selection) for selection in selections)
+            return
+        for cycle, own in cycles.items():  # Each cycle is an epoch of the part, with clips or patches of its own.
+            offset = derive_key(draw.key if draw.keeps_samples else draw._replace(epoch=0).key, number)
+            for selection in part.locate(positions[own], Draw(derive_key(seed, number), cycle, offset)):
+                yield own[selection.numbers], selection
+
+    def _renumbered(self, number: int, selection: Selection) -> Selection:
+        """A part's samples with the class ids of the mix."""
+        if (ids := self._class_ids[number]) is None:
+            return selection
+        extras = dict(selection.extras)
+        if (label := self.fields.get("label")) and label.dtype:
+            values = np.asarray(inline_values(selection, label.name))
+            new: NDArray[Any] = np.zeros((len(values), *map(int, label.shape)), label.numpy_dtype)  # type: ignore[arg-type]
+            present = presence(selection, label.name)
+            if _is_vector(self._parts[number]):
+                new[..., ids] = values
+            else:
+                new[present] = renumbered(values[present], ids)
+            extras[label.name] = new
+        known = selection.new_ids.get(_BOX_LABELS)
+        new_ids = {_BOX_LABELS: ids if known is None else ids[known]} if _BOX_LABELS in self.fields else {}
+        return replace(selection, extras=extras, new_ids=new_ids)
+
+
+def _where(part: Locator) -> str:
+    return part.shard_sets[0].path
+
+
+def _checked_shares(parts: Sequence[Locator], weights: Any) -> list[Fraction]:
+    try:
+        values = np.asarray(weights, np.float64)
+    except (TypeError, ValueError):
+        values = np.empty(0)
+    if values.shape != (len(parts),) or not (np.isfinite(values).all() and values.min() >= 0 and values.any()):
+        raise UsageError(
+            f"mix() takes one weight for each of its {len(parts)} datasets, finite, none negative and not all zero, "
+            f"not {weights!r}."
+        )
+    for part, weight in zip(parts, values, strict=True):
+        if weight and not len(part):
+            raise UsageError(f"{_where(part)}: the dataset, or this view of it, has no samples to mix. Leave it out.")
+    exact = list(map(Fraction, values.tolist()))
+    return [weight / sum(exact) for weight in exact]
+
+
+def _united_classes(parts: Sequence[Locator]) -> list[str] | None:
+    """The first part's classes with their ids, and then those that each later part adds."""
+    named = [part for part in parts if part.classes]
+    labels = [field for name in ("label", _BOX_LABELS) if (field := parts[0].fields.get(name)) and field.dtype]
+    for part in parts:
+        if named and not part.classes and any(all(field.name in p.fields for p in parts) for field in labels):
+            raise UsageError(
+                f"{_where(named[0])} and {_where(part)} cannot be mixed: classes are united by name, and the second "
+                "has no names for its labels. Convert it with --classes NAME,NAME,..."
+            )
+    return list(dict.fromkeys(name for part in named for name in part.classes or ())) or None
+
+
+def _class_ids(part: Locator, classes: list[str] | None) -> Int64s | None:
+    """The id in `classes` of each of a part's own."""
+    if not (classes and part.classes):
+        return None
+    ids = {name: number for number, name in enumerate(classes)}
+    return np.array([ids[name] for name in part.classes], np.int64)
+
+
+def _is_vector(part: Locator) -> bool:
+    """Whether the label has one value for each class, and is not a class id or a window of them."""
+    return part.shard_sets[0].fields["label"].kind == "array"
+
+
+def _shared_fields(
+    parts: Sequence[Locator], class_ids: Sequence[Int64s | None], classes: list[str] | None
+) -> list[Mapping[str, Field]]:
+    """Each part's fields as the mix delivers them: those that all have, with labels for the united classes."""
+    names = [name for name in parts[0].fields if all(name in part.fields for part in parts)]
+    if not names:
+        held = "; ".join(f"{_where(part)} has {', '.join(part.fields)}" for part in parts)
+        raise UsageError(f"The datasets have no field in common: {held}. Convert with --fields NEW=OLD to rename some.")
+    if others := sorted({name for part in parts for name in part.fields} - set(names)):
+        warnings.warn(f"The mix leaves out {some(list(map(repr, others)))}, which some datasets lack.", stacklevel=4)
+    shared = [{name: part.fields[name] for name in names} for part in parts]
+    for part, ids, fields in zip(parts, class_ids, shared, strict=True):
+        if ids is not None and classes and (label := fields.get("label")) and label.dtype:
+            fields["label"] = _united_label(part, label, classes)
+    return list(shared)
+
+
+def _united_label(part: Locator, label: Field, classes: list[str]) -> Field:
+    own = part.classes or []
+    if not (label.inline and (label.shape[-1] == len(own) if _is_vector(part) else label.numpy_dtype.kind in "biu")):
+        raise UsageError(
+            f"{_where(part)}: its label, {label.describe()}, is neither a class id nor one value for each class, so it "
+            "cannot be mixed. Rename it with --fields NEW=label."
+        )
+    if not _is_vector(part):
+        return replace(label, dtype="int64")
+    if lacking := [name for name in classes if name not in own]:
+        warnings.warn(f"{_where(part)} has no label for {some(lacking)}, so the mix gives it 0 there.", stacklevel=5)
+    return replace(label, shape=(*label.shape[:-1], len(classes)))
