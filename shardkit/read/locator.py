@@ -89,6 +89,11 @@ class Locator(ABC):
         """The stored datasets that hold the samples."""
 
     @property
+    def label_names(self) -> list[str] | None:
+        """The classes, or else the names of the columns that make the label."""
+        return self.classes or list(label_order(stored.manifest for stored in self.shard_sets) or ()) or None
+
+    @property
     def pools(self) -> Sequence["Locator"]:
         """Datasets or views that are not drawn, and that together hold the samples of all epochs."""
         return [self]
@@ -198,6 +203,18 @@ class ShardSet(Locator):
         if found.shape != numbers.shape or (found.size and not 0 <= found.min() <= found.max() < self._count):
             raise self.index.damaged("it points past the last sample")
         return found
+
+
+def label_order(manifests: Iterable[Manifest]) -> tuple[str, ...] | None:
+    """The columns of the datasets' label vector, if they are known. The first release kept a range only as A..D."""
+    writes = [write for manifest in manifests for write in manifest.writes]
+    typed = (writes[0]["options"].get("label") or ()) if writes else ()
+    named = () if len(typed) < 2 or is_range(typed) else typed
+    return tuple(next((write["label_columns"] for write in writes if "label_columns" in write), named)) or None
+
+
+def is_range(label: Sequence[str] | None) -> bool:
+    return any(".." in name for name in label or ())
 
 
 class _LastingIndex(Index):

@@ -68,7 +68,7 @@ class Mix(Locator):
         sequence = Draw() if draw.keeps_samples else draw
         # A turn's number is `first`, which may be of any size, plus its offset.
         first, offsets, waiting = sequence.epoch * self._length, positions, np.arange(len(positions))
-        located = []
+        located: list[Selection] = []
         for number, share in self._shares.items():
             before, rest = divmod(first * share.numerator, share.denominator)
             taken, left = np.divmod(rest + offsets * share.numerator, share.denominator)
@@ -112,6 +112,7 @@ class Mix(Locator):
             new: NDArray[Any] = np.zeros((len(values), *map(int, label.shape)), label.numpy_dtype)  # type: ignore[arg-type]
             present = presence(selection, label.name)
             if _is_vector(self._parts[number]):
+                new[...] = _unknown(label)
                 new[..., ids] = values
             else:
                 new[present] = renumbered(values[present], ids)
@@ -144,23 +145,23 @@ def _checked_shares(parts: Sequence[Locator], weights: Any) -> list[Fraction]:
 
 def _united_classes(parts: Sequence[Locator]) -> list[str] | None:
     """The first part's classes with their ids, and then those that each later part adds."""
-    named = [part for part in parts if part.classes]
+    named = [part for part in parts if part.label_names]
     labels = [field for name in ("label", _BOX_LABELS) if (field := parts[0].fields.get(name)) and field.dtype]
     for part in parts:
-        if named and not part.classes and any(all(field.name in p.fields for p in parts) for field in labels):
+        if named and not part.label_names and any(all(field.name in p.fields for p in parts) for field in labels):
             raise UsageError(
                 f"{_where(named[0])} and {_where(part)} cannot be mixed: classes are united by name, and the second "
                 "has no names for its labels. Convert it with --classes NAME,NAME,..."
             )
-    return list(dict.fromkeys(name for part in named for name in part.classes or ())) or None
+    return list(dict.fromkeys(name for part in named for name in part.label_names or ())) or None
 
 
 def _class_ids(part: Locator, classes: list[str] | None) -> Int64s | None:
     """The id in `classes` of each of a part's own."""
-    if not (classes and part.classes):
+    if not (classes and part.label_names):
         return None
     ids = {name: number for number, name in enumerate(classes)}
-    return np.array([ids[name] for name in part.classes], np.int64)
+    return np.array([ids[name] for name in part.label_names], np.int64)
 
 
 def _is_vector(part: Locator) -> bool:
@@ -186,7 +187,7 @@ def _shared_fields(
 
 
 def _united_label(part: Locator, label: Field, classes: list[str]) -> Field:
-    own = part.classes or []
+    own = part.label_names or []
     if not (label.inline and (label.shape[-1] == len(own) if _is_vector(part) else label.numpy_dtype.kind in "biu")):
         raise UsageError(
             f"{_where(part)}: its label, {label.describe()}, is neither a class id nor one value for each class, so it "
@@ -195,5 +196,11 @@ def _united_label(part: Locator, label: Field, classes: list[str]) -> Field:
     if not _is_vector(part):
         return replace(label, dtype="int64")
     if lacking := [name for name in classes if name not in own]:
-        warnings.warn(f"{_where(part)} has no label for {some(lacking)}, so the mix gives it 0 there.", stacklevel=5)
+        given = f"so the mix gives its samples {_unknown(label)} there"
+        warnings.warn(f"{_where(part)} has no label for {some(lacking)}, {given}.", stacklevel=5)
     return replace(label, shape=(*label.shape[:-1], len(classes)))
+
+
+def _unknown(label: Field) -> float:
+    """The value for a class that a dataset says nothing about: that of a table's empty cell, where the type has it."""
+    return np.nan if label.numpy_dtype.kind == "f" else 0

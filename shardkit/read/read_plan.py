@@ -164,7 +164,7 @@ class ReadPlan:
 
 
 def renumbered(values: Any, ids: Int64s) -> Any:
-    """Class ids through a table. An absent value stays None, and a negative one, which stands for no class, as it is."""
+    """Class ids through a table. None stays, and so does a negative id, which stands for no class."""
     if values is None:
         return None
     values = values.astype(np.int64)

@@ -99,6 +99,8 @@ class Concatenation(Locator):
                 raise _unlike(parts[0], part, "joined", "their fields", list(parts[0].fields), list(part.fields))
             if part.classes != parts[0].classes:
                 raise _unlike(parts[0], part, "joined", "their classes", parts[0].classes, part.classes)
+            if (ours := parts[0].label_names) and (theirs := part.label_names) and _is_reordered(ours, theirs):
+                raise _unlike(parts[0], part, "joined", "the columns of their labels", ours, theirs)
         self._parts = parts
         self._starts = np.cumsum([0, *map(len, parts)])
         self.fields = united_fields(parts, [part.fields for part in parts], "joined")
@@ -137,6 +139,12 @@ class Concatenation(Locator):
         """Each part that holds some of these positions or records, and which of them."""
         parts = np.searchsorted(self._starts, numbers, side="right") - 1
         return [(part, np.flatnonzero(parts == part)) for part in np.unique(parts).tolist() or [0]]
+
+
+def _is_reordered(ours: list[str], theirs: list[str]) -> bool:
+    """Whether a name stands at different places in the two lists."""
+    places = {name.lower(): at for at, name in enumerate(ours)}
+    return any(places.get(name.lower(), at) != at for at, name in enumerate(theirs))
 
 
 def united_fields(parts: Sequence[Locator], fields: Sequence[Mapping[str, Field]], verb: str) -> dict[str, Field]:

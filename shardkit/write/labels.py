@@ -7,6 +7,7 @@ from typing import Any
 from shardkit.errors import UsageError
 from shardkit.formats.manifest import Manifest
 from shardkit.options import OPTIONS, SourceOptions
+from shardkit.read.locator import is_range, label_order
 from shardkit.read.stored import StoredDataset
 from shardkit.sources.samples import Listing
 from shardkit.text import some
@@ -18,18 +19,6 @@ def known_classes(manifests: Iterable[Manifest], classes: Sequence[str] | None) 
     return classes or (
         () if any(field.kind == "number" and field.numpy_dtype.kind in "iu" for field in labels) else None
     )
-
-
-def label_order(manifests: Iterable[Manifest]) -> tuple[str, ...] | None:
-    """The columns of the datasets' label vector, if they are known. The first release kept a range only as A..D."""
-    writes = [write for manifest in manifests for write in manifest.writes]
-    typed = (writes[0]["options"].get("label") or ()) if writes else ()
-    named = () if len(typed) < 2 or is_range(typed) else typed
-    return tuple(next((write["label_columns"] for write in writes if "label_columns" in write), named)) or None
-
-
-def is_range(label: Sequence[str] | None) -> bool:
-    return any(".." in name for name in label or ())
 
 
 def order_for_append(

@@ -25,6 +25,7 @@ from shardkit.options import (
 )
 from shardkit.parallel.backends import choose_executor
 from shardkit.parallel.executor import Executor
+from shardkit.read.locator import is_range, label_order
 from shardkit.read.stored import StoredDataset
 from shardkit.sources import files
 from shardkit.sources.layout.caller import Caller, no_progress
@@ -82,7 +83,7 @@ class Request:
         reading = options.source
         if existing and (appending or (len(existing.writes) > 1 and not job.overwrite)):
             known, may_add = labels.known_classes(out.datasets.values(), out.known_classes()), True
-            reading = replace(reading, label=order or labels.label_order(out.datasets.values()) or reading.label)
+            reading = replace(reading, label=order or label_order(out.datasets.values()) or reading.label)
             folder = out.folder(next(iter(out.datasets)))
             if (
                 reading.classes
@@ -106,7 +107,7 @@ class Request:
         for notice in listing.notices:
             notices.add(notice)
         ends = sum(len(name.split("..")) for name in reading.label or ())
-        is_unknown = appending and labels.is_range(reading.label) and len(listing.label_columns) > ends + 1
+        is_unknown = appending and is_range(reading.label) and len(listing.label_columns) > ends + 1
         return cls(options, listing, out, like, appending, notices, is_unknown)
 
     @property

@@ -117,7 +117,7 @@ def test_resident_data_holds_the_samples_of_later_epochs(tmp_path):
 
 def test_a_repeated_sample_gets_a_new_patch(tmp_path):
     picture = np.arange(200 * 200, dtype=np.uint16).reshape(200, 200, 1)
-    patches = written(tmp_path, [{"image": picture}]).patches(4)
+    patches = written(tmp_path, [{"image": picture}], image="image").patches(4)
     loader = Loader(mix([patches, patches], [1, 1], 10), 5)
     batches = [*loader, *loader]
     starts = [tuple(start) for batch in batches for start in batch["patch_start"].tolist()]
@@ -132,7 +132,9 @@ def test_label_vectors_are_united_by_column(tmp_path):
     with pytest.warns(UserWarning, match="no label for eel"):
         mixed = mix([tmp_path / "a", tmp_path / "b"], [1, 1])
     assert mixed.classes == ["cat", "dog", "eel"]
-    assert {int(sample["n"]): sample["label"].tolist() for sample in mixed} == {1: [1, 0, 0], 2: [0, 1, 1]}
+    np.testing.assert_equal({int(sample["n"]): sample["label"] for sample in mixed}, {1: [1, 0, np.nan], 2: [0, 1, 1]})
+    with pytest.raises(UsageError, match="the columns of their labels differ"):
+        shardkit.concat([tmp_path / "a", tmp_path / "b"])
 
 
 def test_absent_and_negative_labels_stay_so(parts, tmp_path):
