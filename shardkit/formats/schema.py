@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from shardkit.formats.roles import NO_ROLE, ROLES, Role
+from shardkit.formats.roles import NO_ROLE, PER_BOX, ROLES, Role
 
 Kind = Literal["array", "number", "text", "json", "bytes"]
 
@@ -39,7 +39,7 @@ class Field:
     shape: tuple[int | None, ...] = ()
     """An array's decoded shape, with None for an axis that varies."""
     role: str | None = None
-    """What an array means: a key of `ROLES`. `role_of` gives the entry."""
+    """What the values mean: a key of `ROLES`. `role_of` gives the entry."""
     axes: str | None = None
     """Images: "hwc", "thwc" (video) or "dhwc" (volume). Masks: the same without "c"."""
     encoding: str = "raw"
@@ -146,7 +146,11 @@ def _checks(field: Field) -> Iterator[tuple[str, bool]]:
     sizes = [size for size in field.shape if size is not None]
     fits = all(type(size) is int and size >= 0 for size in sizes) and math.prod(size or 1 for size in sizes) < 2**48
     yield "shape", fits and len(field.shape) <= (32 if is_array else 0) and (field.is_fixed or not field.inline)
-    yield "role", field.role is None or (is_array and isinstance(field.role, str) and field.role in ROLES)
+    is_list = field.kind == "json" and field.role == PER_BOX.name
+    yield "role", field.role is None or is_list or (is_array and isinstance(field.role, str) and field.role in ROLES)
+    if is_array and (role := role_of(field)).is_of_objects:
+        has_rank = len(field.shape) >= 1 if role is PER_BOX else len(field.shape) == (3 if role.is_per_box else 2)
+        yield "shape", has_rank and field.shape[0] is None and (not role.move or field.shape[-1] == role.width)
     known = ("hwc", "thwc", "dhwc") if field.is_image else ("hw", "thw", "dhw")
     has_axes = field.axes in known and len(field.axes) == len(field.shape)
     yield "order of axes", has_axes if field.is_grid else not field.axes

@@ -18,6 +18,7 @@ from shardkit.loader.delivery import INDEX, Built, Conversion, Delivery, Rows, h
 from shardkit.loader.order import FILLER, Step
 from shardkit.loader.prefetch import ReadTask
 from shardkit.read.fetch import Fetcher
+from shardkit.read.objects import drop_empty_rows, drop_unasked
 from shardkit.read.read_plan import ReadPlan
 from shardkit.read.sample import Sample
 from shardkit.storage.buffers import BufferPool
@@ -128,6 +129,7 @@ class BatchJob(ABC):
         for step in self._steps:
             first, stop = stop, stop + len(step.positions)
             batch = self._assemble(slice(first, stop))
+            drop_unasked(batch, self._plan.fields)
             batch[INDEX] = step.positions.copy()
             if step.fillers:
                 batch[INDEX][-step.fillers :] = FILLER
@@ -242,4 +244,5 @@ class PlainJob(BatchJob):
                 self._add_companion(batch, f"{name}_present", present[rows].copy())
         for name, lengths in self._lengths.items():
             self._add_companion(batch, name, lengths[rows])
+        drop_empty_rows(batch, plan.fields)
         return batch

@@ -8,27 +8,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
+from shardkit.formats.schema import role_of
 from shardkit.kernels.images import Images
 from shardkit.loader.order import Step
 from shardkit.loader.transforming import Transformer
 from shardkit.read.fetch import Fetcher
 from shardkit.read.read_plan import ReadPlan
 from shardkit.transforms.base import as_run
+from shardkit.transforms.coordinates import moved_dtype
 from shardkit.transforms.layers import FieldShapes, Layer
-from shardkit.transforms.plan import DEPTH, TransformPlan, moved_dtype
+from shardkit.transforms.plan import DEPTH, TransformPlan
 
 
 def compiled_plan(stored: ReadPlan, steps: Sequence[Step], transformer: Transformer) -> ReadPlan | None:
     """A plan that reads the transformed samples, or None if these must go through the transform one by one."""
     if (run := as_run(transformer.transform)) is None:
         return None
-    moving = {name: field for name, field in stored.fields.items() if field.is_grid or field.is_coordinates}
+    moving = {name: field for name, field in stored.fields.items() if role_of(field).is_spatial}
     if not any(field.is_image for field in moving.values()):
         return None
     for name, field in moving.items():
         if field.inline or (field.optional and not stored.present[name].all()):
             return None
-        if field.is_grid and len(field.shape) > (4 if field.is_image else 3):
+        if not field.is_coordinates and len(field.shape) > (4 if field.is_image else 3):
             return None
         if field.is_image and field.shape[-1] is None and np.ptp(stored.shapes(name)[:, -1]):
             return None
@@ -85,12 +87,12 @@ class _CompiledPlan(ReadPlan):
 
     def _read_coordinates(self, fetcher: Fetcher, name: str, rows: slice, out: NDArray[Any]) -> None:
         field = self._stored.fields[name]
-        if field.is_fixed:
+        if field.is_fixed or role_of(field).is_of_objects:  # Clipping keeps the zeros that pad these.
             values = np.empty(out.shape, field.numpy_dtype)
             self._stored.read_into(fetcher, name, rows.start, values)
-            out[...] = self._plan.move(name, values, rows)
+            out[...] = self._plan.coordinates.move(name, values, rows)
             return
         out[...] = 0
         each = list(self._stored.values(fetcher, name, rows.start, rows.stop))
-        for row, moved in zip(out, self._plan.move_each(name, each, rows.start), strict=True):
+        for row, moved in zip(out, self._plan.coordinates.move_each(name, each, rows.start), strict=True):
             row[: len(moved)] = moved

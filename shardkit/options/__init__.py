@@ -180,7 +180,15 @@ class PixelOptions(OptionSet):
         like="fixed", for_role="image")
     image: tuple[str, ...] = _role("Resize and normalise this field.")
     mask: tuple[str, ...] = _role("Give it the image's geometry and keep its ids.")
-    points: tuple[str, ...] = _role("Move its x, y pairs with the image.")
+    points: tuple[str, ...] = _roles(
+        parsers.point_fields, "FIELD[:relative]", "Move its x, y pairs with the image.", default=())
+    boxes: tuple[str, ...] = _roles(
+        parsers.box_fields, "FIELD[:xyxy|xywh|cxcywh][:relative]",
+        "Move, clip and drop its boxes with the image. Default form: xyxy in pixels.", default=())
+    per_box: tuple[str, ...] = _role("It has one row for each box, which is dropped with that box.")
+    instance_masks: tuple[str, ...] = _role("It has one (H, W) mask for each box.")
+    keypoints: tuple[str, ...] = _roles(
+        parsers.point_fields, "FIELD[:relative]", "It has x, y, visibility triples for each box.", default=())
     axes: str | None = _roles(parsers.axes, "AXES", "The axes of the source's images, such as chw.")
     mask_map: tuple[tuple[int, int], ...] = _roles(
         parsers.id_pairs, "OLD=NEW,...", "Change mask ids, such as 255=1.",

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardkit.errors import redact
 from shardkit.text import parse_size
@@ -234,6 +234,42 @@ def field_names(value: Any) -> tuple[str, ...]:
     """Unlike `names`, it takes an empty list."""
     found = tuple(_items(value))
     _require(all(isinstance(name, str) and name for name in found))
+    return found
+
+
+BOX_FORMS = ("xyxy", "xywh", "cxcywh")
+
+
+class FieldForm(NamedTuple):
+    """A field of coordinates and the form that it has in the source, as in `bbox:xywh:relative`."""
+
+    name: str
+    order: str = "xyxy"
+    is_relative: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "FieldForm":
+        """Only the known words count, since a field's name may have a colon in it."""
+        name, *words = text.split(":")
+        order, is_relative = "xyxy", False
+        while words and words[-1].lower() in (*BOX_FORMS, "relative"):
+            last = words.pop().lower()
+            order, is_relative = (order, True) if last == "relative" else (last, is_relative)
+        return cls(":".join([name, *words]), order, is_relative)
+
+    def __str__(self) -> str:
+        return self.name + ("" if self.order == "xyxy" else f":{self.order}") + ":relative" * self.is_relative
+
+
+@_parser("Give FIELD[:xyxy|xywh|cxcywh][:relative], such as bbox:xywh", repeatable=True)
+def box_fields(value: Any) -> tuple[str, ...]:
+    return tuple(str(FieldForm.parse(text)) for text in field_names.convert(value))
+
+
+@_parser("Give FIELD or FIELD:relative, such as left,right", repeatable=True)
+def point_fields(value: Any) -> tuple[str, ...]:
+    found = box_fields.convert(value)
+    _require(all(FieldForm.parse(text).order == "xyxy" for text in found))
     return found
 
 

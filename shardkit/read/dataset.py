@@ -15,6 +15,7 @@ from shardkit.formats.schema import Field, Normalization
 from shardkit.pixels.normalize import combine
 from shardkit.read.fetch import Fetcher
 from shardkit.read.locator import Locator, Selection
+from shardkit.read.objects import drop_unasked
 from shardkit.read.permutation import Draw
 from shardkit.read.read_plan import ReadPlan
 from shardkit.read.sample import Sample
@@ -211,7 +212,9 @@ class Dataset:
     def _samples(self, positions: Int64s, fields: Mapping[str, Field]) -> Iterator[Sample]:
         plan, fetcher = self._plan(positions, fields), Fetcher(ReadHints())
         for number in range(plan.count):
-            yield from plan.samples(fetcher, number, number + 1)
+            (sample,) = plan.samples(fetcher, number, number + 1)
+            drop_unasked(sample, plan.fields)
+            yield sample
 
 
 def class_ids(dataset: Dataset) -> Int64s:

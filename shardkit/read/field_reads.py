@@ -17,6 +17,7 @@ from shardkit.kernels.assemble import BlockGrids, assemble
 from shardkit.kernels.gather import CHECKSUM, FILE, LENGTH, OFFSET
 from shardkit.read.fetch import Fetcher, Pieces
 from shardkit.read.locator import Selection, shifted_dtype
+from shardkit.read.objects import with_row_shapes
 from shardkit.storage.ranges import Int64s
 
 _ALIGNMENT = 16
@@ -36,18 +37,20 @@ class FieldReads:
         records = selection.records
         self.present = self._index.present(field, records)
         self._full = self._index.shapes(field, records) if field.kind == "array" else np.empty((len(records), 0), int)
-        self.shapes = self._extents = self._full
+        self.shapes = self._extents = self._full = with_row_shapes(field, self._full, self.present)
         """Each sample's shape as delivered, and the part of that shape that holds data and not padding."""
         self._corners = self._origins = np.zeros(self._full.shape, np.int64)
         window = selection.window if selection.window and field.name in selection.window.fields else None
         if window:
-            self._corners[:, : len(window.size)] = window.corners
+            cut = slice(1, 3) if role_of(field).has_planes else slice(len(window.size))
+            self._corners[:, cut] = window.corners
             self.shapes = self._full.copy()
-            self.shapes[:, : len(window.size)] = window.size
+            self.shapes[:, cut] = window.size
             self._extents = np.clip(self._full - self._corners, 0, self.shapes)
         self._shifts = None
         if field.is_coordinates and selection.window and len(selection.window.size) > 1:
             self._shifts = selection.window.corners[:, :-3:-1]  # A patch's (x, y) pairs count from its corner.
+            self._patch_size = np.array(selection.window.size[:-3:-1])
         self._blocks = self._block_shapes()
         if window:  # Where the first block that each sample reads begins, counted from its window's corner.
             self._origins = -(self._corners % np.maximum(self._blocks, 1) if field.in_parts else self._corners)
@@ -251,9 +254,9 @@ class FieldReads:
                 whole = np.empty(block, out.dtype)
                 self._decode(piece, stored, whole)
             target[...] = whole[part]
-        if self._shifts is not None and (move := role_of(self.field).move):
+        if self._shifts is not None:
             corner = self._shifts[sample].astype(target.dtype)
-            target[...] = move(target, lambda pairs: pairs - corner)
+            target[...] = role_of(self.field).moved(target, lambda pairs: pairs - corner, self._patch_size)
 
     def _decode_each(
         self, fetcher: Fetcher, first: int, data: NDArray[np.uint8], starts: Int64s, targets: list[NDArray[Any]]

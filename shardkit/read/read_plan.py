@@ -14,6 +14,7 @@ from shardkit.formats.schema import Field
 from shardkit.read.fetch import Fetcher, Pieces
 from shardkit.read.field_reads import FieldReads
 from shardkit.read.locator import Selection
+from shardkit.read.objects import drop_empty, roles_of, with_boxes
 from shardkit.read.sample import Sample, StoredOrigin
 from shardkit.read.steps import StackedReads, Stacks
 from shardkit.storage.ranges import Int64s
@@ -32,6 +33,7 @@ class ReadPlan:
     """What the index says about some samples, numbered from 0 as they were requested. Making one reads no shard."""
 
     def __init__(self, selections: Sequence[Selection], fields: Mapping[str, Field]) -> None:
+        fields = with_boxes(fields, selections[0].stored.fields) if selections else fields
         self.fields, self._selections = fields, selections
         self._first = 0
         self.count = sum(len(selection.numbers) for selection in selections)
@@ -126,8 +128,12 @@ class ReadPlan:
 
     def samples(self, fetcher: Fetcher, first: int, stop: int) -> Iterator[Sample]:
         streams = {name: self.values(fetcher, name, first, stop) for name in self.fields}
+        roles = roles_of(self.fields) if any(selection.window for selection in self._selections) else {}
         for origin in self._origins(first, stop):
-            yield Sample({name: next(stream) for name, stream in streams.items()}, self.fields, origin)
+            sample = Sample({name: next(stream) for name, stream in streams.items()}, self.fields, origin)
+            if roles:
+                drop_empty(sample, roles)
+            yield sample
 
     def _origins(self, first: int, stop: int) -> list[StoredOrigin]:
         first, stop, found = first + self._first, stop + self._first, {}

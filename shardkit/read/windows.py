@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from shardkit.errors import UsageError, whole_number
 from shardkit.formats.index.index import column_name
-from shardkit.formats.schema import Field
+from shardkit.formats.schema import Field, role_of
 from shardkit.read.locator import ClipLengths, Locator, Selection, Window, shifted_dtype
+from shardkit.read.objects import warn_of_undeclared
 from shardkit.read.permutation import Draw, below, derive_key, uniform
 from shardkit.read.steps import is_whole_rows
 from shardkit.read.views import View
@@ -147,6 +148,10 @@ class Patches(Windows):
         counts = (-(-self._sizes // sides)).prod(axis=1) if grid else np.where(self._sizes.all(axis=1), per_sample, 0)
         shifted = [field for field in parent.fields.values() if field.is_coordinates]
         self.fields = {**self.fields, **{f.name: replace(f, dtype=shifted_dtype(f).name) for f in shifted}}
+        planes = [field for field in parent.fields.values() if role_of(field).has_planes]
+        self.fields = {**self.fields, **{field.name: replace(field, shape=(None, *sides)) for field in planes}}
+        self._cut |= {field.name for field in planes}
+        warn_of_undeclared(parent.fields.values(), "the patches")
         row = Field("patch_row", "number", "int64", inline=True)
         self._count(counts, [row, Field("patch_start", "array", "int64", (axes,), inline=True)])
 

@@ -87,9 +87,10 @@ class Run:
                     for at, shape in enumerate(layer.shapes(target.sizes).tolist()):
                         results[at][name] = target[at].reshape(shape)
             for name in plan.coordinates:
-                for result, moved in zip(results, plan.move_each(name, arrays[name][rows], rows.start), strict=True):
+                each = plan.coordinates.move_each(name, arrays[name][rows], rows.start)
+                for result, moved in zip(results, each, strict=True):
                     result[name] = moved
-            yield from results
+            yield from map(plan.coordinates.settled, results)
 
 
 def _kinds(sample: dict[str, Any], values: dict[str, Array]) -> object:

@@ -11,8 +11,9 @@ import numpy as np
 from shardkit.errors import UsageError, check_choice
 from shardkit.options import INTERPOLATIONS
 from shardkit.transforms.base import BuiltIn, Lengths, as_python, check_probability, checked_range, checked_size
+from shardkit.transforms.coordinates import ChosenSamples
 from shardkit.transforms.layers import Array
-from shardkit.transforms.plan import DEPTH, HEIGHT, WIDTH, ChosenSamples, TransformPlan
+from shardkit.transforms.plan import DEPTH, HEIGHT, WIDTH, TransformPlan
 
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 Fill = float | Sequence[float]
@@ -162,7 +163,7 @@ class RandomFlip(BuiltIn):
         plan.flip(chosen)
         if len(self.pairs):
             # Two mirrorings make a half turn, after which left is still left.
-            plan.swap_sides(partial(self._swapped, chosen.sum(axis=1) % 2 == 1))
+            plan.coordinates.swap_sides(partial(self._swapped, chosen.sum(axis=1) % 2 == 1))
 
     def _swapped(self, is_mirrored: Array, points: Array, rows: ChosenSamples) -> Array:
         if not is_mirrored[rows].any():
@@ -187,7 +188,7 @@ class RandomRot90(BuiltIn):
     def extend(self, plan: TransformPlan) -> None:
         plan.begin_geometry()
         first, second = sorted(_axes_in(plan, self.axes))
-        if first == DEPTH and plan.has_coordinates():
+        if first == DEPTH and plan.coordinates.has_any():
             raise UsageError("RandomRot90 cannot turn x, y points out of their plane. Use axes='hw'.")
         turns = plan.draws.below(np.full((len(plan.sizes), 1), 4))[:, 0]
         chosen = np.zeros(plan.sizes.shape, bool)

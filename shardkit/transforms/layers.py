@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
-from shardkit.formats.roles import IMAGE, NO_ROLE, ROLES, Role
+from shardkit.formats.roles import BESIDE_BOXES, BOXES, IMAGE, NO_ROLE, PER_BOX, ROLES, Role
 from shardkit.formats.schema import Field, role_of
 from shardkit.storage.ranges import Int64s
 
@@ -37,6 +37,8 @@ class Layer:
     has_frames: bool
     """Whether its depth counts frames, which geometry leaves alone."""
     has_channel_axis: bool
+    has_planes: bool = False
+    """Whether its frames are the masks of single objects."""
 
     @property
     def spatial_sizes(self) -> Int64s:
@@ -55,6 +57,10 @@ class Layer:
         shapes = np.full((len(sizes), 4), self.channels)
         shapes[:, :3] = sizes
         return shapes[:, 0 if self.is_volume or self.has_frames else 1 : 4 if self.has_channel_axis else 3]
+
+    def fill(self, fill: Any, mask_fill: int) -> Any:
+        """Which of a transform's values pads it. Padding is part of no object."""
+        return 0 if self.has_planes else mask_fill if self.is_mask else fill
 
     def check_fill(self, fill: Any) -> None:
         values = np.asarray(fill)
@@ -75,13 +81,36 @@ def role_in(fields: Mapping[str, Field], name: str) -> Role:
     return next((role for role in ROLES.values() if name in (role.name, *role.default_names)), NO_ROLE)
 
 
-def moving_values(sample: Mapping[str, Any], owner: str) -> dict[str, Array]:
-    """The values of a sample that have a role, as arrays."""
-    fields, found = getattr(sample, "fields", {}), {}
+def roles_in(sample: Mapping[str, Any]) -> dict[str, Role]:
+    """The role of each value. One that no dataset describes is an object's only if it has the shape of one too."""
+    fields, roles = getattr(sample, "fields", {}), {}
     for name, value in sample.items():
         role = role_in(fields, name)
-        if role is NO_ROLE or value is None:
+        if value is not None and (name in fields or not role.is_of_objects or _has_shape_of(role, value)):
+            roles[name] = role
+    if roles.get(BOXES.name) is BOXES:
+        for name in (*BESIDE_BOXES, "labels"):  # torchvision's detectors take `labels`.
+            if roles.get(name) is NO_ROLE and name not in fields and np.iterable(rows := sample[name]):
+                roles[name] = PER_BOX if name != "labels" or len(rows) == len(sample[BOXES.name]) else NO_ROLE
+    return roles
+
+
+def _has_shape_of(role: Role, value: Any) -> bool:
+    shape = np.asarray(value, object).shape if isinstance(value, list | tuple) else getattr(value, "shape", ())
+    return len(shape) == (3 if role.is_per_box else 2) and (role.has_planes or shape[-1] == role.width)
+
+
+def moving_values(sample: Mapping[str, Any], owner: str) -> dict[str, Array]:
+    """The values of a sample that geometry changes, as arrays."""
+    fields, found = getattr(sample, "fields", {}), {}
+    for name, role in roles_in(sample).items():
+        if not role.is_spatial:
             continue
+        value = sample[name]
+        if role.has_planes and np.ndim(value) != 3:
+            raise UsageError(
+                f"{owner} needs {name!r} as (K, H, W), but got {np.shape(value)}. Leave it out with fields=."
+            )
         if role.is_grid and not (isinstance(value, np.ndarray) and 2 <= value.ndim <= (4 if role.has_channels else 3)):
             given = f"an array of shape {value.shape}" if isinstance(value, np.ndarray) else type(value).__name__
             raise UsageError(
@@ -103,17 +132,18 @@ def find_layers(
     """The images and then the masks, and the role of each field of coordinates. There must be an image."""
     roles = {name: role_in(fields, name) for name in forms}
     layers: dict[str, Layer] = {}
-    for name in sorted((name for name in forms if roles[name].is_grid), key=lambda name: not roles[name].has_channels):
+    for name in sorted((name for name in forms if not roles[name].move), key=lambda name: not roles[name].has_channels):
         (dtype, shapes), field, is_mask = forms[name], fields.get(name), not roles[name].has_channels
         has_channel_axis = not is_mask and shapes.shape[1] > 2
         channels, sides = (int(shapes[0, -1]), shapes[:, :-1]) if has_channel_axis else (1, shapes)
         is_deep = sides.shape[1] == 3
         if is_mask:
-            is_volume = is_deep and next(iter(layers.values())).is_volume
+            is_volume = is_deep and not roles[name].has_planes and next(iter(layers.values())).is_volume
         else:
             is_volume = is_deep and not (field.is_video if field else name == _VIDEO)
         sizes = np.ones((len(sides), 3), np.int64)
         sizes[:, -sides.shape[1] :] = sides
         has_frames = is_deep and not is_volume
-        layers[name] = Layer(name, field, dtype, sizes, channels, is_mask, is_volume, has_frames, has_channel_axis)
-    return layers, {name: role for name, role in roles.items() if not role.is_grid}
+        kind = is_mask, is_volume, has_frames, has_channel_axis, roles[name].has_planes
+        layers[name] = Layer(name, field, dtype, sizes, channels, *kind)
+    return layers, {name: role for name, role in roles.items() if role.move}

@@ -1,6 +1,6 @@
 """What some built-in transforms do to many samples, folded into as few kernel calls as give the same result."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -9,22 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
-from shardkit.formats.roles import Role
 from shardkit.formats.schema import Field
 from shardkit.kernels.draw import Draws
 from shardkit.kernels.images import Images
 from shardkit.kernels.warp import Maps, identity_maps
 from shardkit.pixels.resize import warp_any
 from shardkit.storage.ranges import Int64s
-from shardkit.transforms.layers import Array, FieldShapes, Layer, find_layers
+from shardkit.transforms.coordinates import Coordinates, xy
+from shardkit.transforms.layers import FieldShapes, Layer, find_layers
 
 DEPTH, HEIGHT, WIDTH = range(3)
 BYTES_AT_ONCE = 16 << 20
 """Of pixels. A task is cut by what it stores and delivers, and its samples may be far larger on the way."""
-ChosenSamples = slice | Int64s
-"""Some of a plan's samples."""
-Move = Callable[[Array, ChosenSamples], Array]
-"""Moves the (samples, N, K, 2) x, y pairs of some samples."""
 
 
 class Stage(Protocol):
@@ -56,7 +52,7 @@ class _Warp:
         if layer.has_frames:
             maps = maps.copy()
             maps[:, DEPTH] = identity_maps(source.sizes)[:, DEPTH]
-        interpolation, fill = ("nearest", self.mask_fill) if layer.is_mask else (self.interpolation, self.fill)
+        interpolation, fill = "nearest" if layer.is_mask else self.interpolation, layer.fill(self.fill, self.mask_fill)
         warp_any(source, maps, target, interpolation, self.padding, fill, self.resizes_depth)
 
 
@@ -67,16 +63,14 @@ class TransformPlan:
         self.draws = draws
         self.owner = owner
         """The name of the transform whose turn it is, for messages."""
-        self.layers, self._coordinates = find_layers(forms, fields)
+        self.layers, self._coordinate_roles = find_layers(forms, fields)
         first = next(iter(self.layers.values()))
         self.is_volume = first.is_volume
         self.sizes = first.spatial_sizes
         """Each sample's depth, height and width so far. Only a volume's depth is other than 1."""
-        self.coordinates: dict[str, Role] = {}
-        """The fields that `move` applies to."""
-        self._forms = forms
+        self.coordinates = Coordinates(forms, fields)
+        """The points and boxes. Each step that moves pixels adds its map to them."""
         self._stages: list[Stage] = []
-        self._moves: list[tuple[Move, bool]] = []
         self._has_geometry = False
 
     # What transforms call.
@@ -85,7 +79,7 @@ class TransformPlan:
         """Check that the fields can move together."""
         if self._has_geometry:
             return
-        self._has_geometry, self.coordinates = True, self._coordinates
+        self._has_geometry = True
         first, *others = self.layers.values()
         for layer in others:
             differing = (layer.spatial_sizes != self.sizes).any(axis=1) | (layer.is_volume != self.is_volume)
@@ -95,16 +89,7 @@ class TransformPlan:
                     f"{self.owner} cannot move {first.name!r} of size {first.size_at(at)} together with {layer.name!r} "
                     f"of size {layer.size_at(at)}. Give them one size when converting, or leave one out with fields=."
                 )
-        for name, role in self.coordinates.items():
-            shapes = self._forms[name].shapes
-            for shape in shapes[(shapes[:, -1] % role.width).nonzero()] if shapes.size else shapes:
-                raise UsageError(
-                    f"{self.owner} needs {name!r} as {role.holds}, (K, {role.width}) or flat, "
-                    f"but got {tuple(shape.tolist())}."
-                )
-
-    def has_coordinates(self) -> bool:
-        return any(self._forms[name].shapes.all(axis=1).any() for name in self.coordinates)
+        self.coordinates.begin(self._coordinate_roles, self.sizes, self.owner)
 
     def target(self, size: int | tuple[int, ...]) -> Int64s:
         """Sizes from an argument: one number is a square or cube, and two leave a volume's depth alone."""
@@ -126,12 +111,12 @@ class TransformPlan:
             warp.padding, warp.can_resize = padding, False
         if pads and padding == "constant":
             for layer in self.layers.values():
-                layer.check_fill(mask_fill if layer.is_mask else fill)
+                layer.check_fill(layer.fill(fill, mask_fill))
             warp.fill, warp.mask_fill = np.reshape(fill, -1), mask_fill
         warp.maps["start"] += warp.maps["step"] * starts
         warp.can_pad = False
         warp.sizes = self.sizes = sizes
-        self._moves.append((lambda pairs, rows: pairs - _xy(starts, rows), False))
+        self.coordinates.add(lambda pairs, rows: pairs - xy(starts, rows), self.sizes)
 
     def resize(self, sizes: Int64s, interpolation: str) -> None:
         """Scale each sample. As in torchvision, the filter sees nothing that an earlier crop has cut off."""
@@ -145,7 +130,7 @@ class TransformPlan:
         warp.resizes_depth = bool((sizes[:, DEPTH] != before[:, DEPTH]).any())
         warp.interpolation, warp.can_resize, warp.can_pad = interpolation, False, True
         warp.sizes = self.sizes = sizes
-        self._moves.append((lambda pairs, rows: pairs * (_xy(sizes, rows) / _xy(before, rows)), False))
+        self.coordinates.add(lambda pairs, rows: pairs * (xy(sizes, rows) / xy(before, rows)), self.sizes)
 
     def flip(self, chosen: NDArray[np.bool_]) -> None:
         """Mirror the axes that `chosen`, which is (N, 3), marks for each sample."""
@@ -155,7 +140,7 @@ class TransformPlan:
         warp.maps["start"] += warp.maps["step"] * (sizes - 1) * chosen
         warp.maps["step"] *= np.where(chosen, -1, 1)
         warp.can_resize = False
-        self._moves.append((lambda pairs, rows: np.where(_xy(chosen, rows), _xy(sizes, rows) - pairs, pairs), False))
+        self.coordinates.add(lambda pairs, rows: np.where(xy(chosen, rows), xy(sizes, rows) - pairs, pairs), self.sizes)
 
     def transpose(self, first: int, second: int, chosen: NDArray[np.bool_]) -> None:
         """Exchange two axes of the chosen samples."""
@@ -166,13 +151,9 @@ class TransformPlan:
         warp = self._warp()
         warp.maps[chosen], warp.can_resize = warp.maps[chosen][:, order], False
         warp.sizes = self.sizes = np.where(chosen[:, None], self.sizes[:, order], self.sizes)
-        self._moves.append(
-            (lambda pairs, rows: np.where(chosen[rows, None, None, None], pairs[..., ::-1], pairs), False)
+        self.coordinates.add(
+            lambda pairs, rows: np.where(chosen[rows, None, None, None], pairs[..., ::-1], pairs), self.sizes
         )
-
-    def swap_sides(self, swap: Move) -> None:
-        """Exchange left and right items, in the coordinates whose role has them."""
-        self._moves.append((swap, True))
 
     def add(self, stage: Stage) -> None:
         self._stages.append(stage)
@@ -218,34 +199,3 @@ class TransformPlan:
                 result = Images.empty(sizes, layer.channels, layer.dtype)
             stage.run(layer, source, rows, result)
             source = result
-
-    def move(self, name: str, values: Array, rows: ChosenSamples) -> Array:
-        """The stacked coordinates of some samples after the transforms. Integers become float32."""
-        role, moved = self.coordinates[name], values.astype(np.float64)[:, None]
-        assert role.move is not None
-        for move, swaps_sides in self._moves:
-            if role.has_sides or not swaps_sides:
-                moved = role.move(moved, _on_rows(move, rows))
-        return moved[:, 0].astype(moved_dtype(values.dtype))
-
-    def move_each(self, name: str, values: Sequence[Array], first: int) -> list[Array]:
-        """`move` for the samples from `first` on, whose shapes may differ."""
-        moved: dict[int, Array] = {}
-        for shape in {value.shape for value in values}:
-            alike = [at for at, value in enumerate(values) if value.shape == shape]
-            stacked = self.move(name, np.stack([values[at] for at in alike]), np.add(alike, first))
-            moved.update(zip(alike, stacked, strict=True))
-        return [moved[at] for at in range(len(values))]
-
-
-def moved_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return dtype if dtype.kind == "f" else np.dtype(np.float32)
-
-
-def _xy(values: Array, rows: ChosenSamples) -> Array:
-    """The width's and the height's entries of some rows, shaped to go with their pairs."""
-    return values[rows, None, None, :DEPTH:-1]
-
-
-def _on_rows(move: Move, rows: ChosenSamples) -> Callable[[Array], Array]:
-    return lambda pairs: move(pairs.reshape(len(pairs), -1, *pairs.shape[-2:]), rows).reshape(pairs.shape)

@@ -20,7 +20,7 @@ def move_rectangles(rectangles, move_pairs):
 
 RECTANGLES = Role("rectangles", "pairs of corners", ("rectangles",), move=move_rectangles, width=4)
 BUILT_IN = list(ROLES.values())
-FOLLOWERS = [role for role in (*BUILT_IN, RECTANGLES) if not role.has_channels]
+FOLLOWERS = [role for role in (*BUILT_IN, RECTANGLES) if not (role.has_channels or role.is_per_box)]
 COORDINATES = [role for role in FOLLOWERS if role.move]
 CORNERS = [(10, 8, 16, 12), (12, 10, 20, 14), (14, 6, 18, 16)]
 
@@ -151,4 +151,4 @@ def test_a_reader_that_lacks_a_role_refuses_the_dataset(tmp_path, monkeypatch):
 
 @each(BUILT_IN)
 def test_the_command_line_has_its_option(role):
-    assert f"--{role.name} " in run("convert", "--help").out
+    assert f"{role.flag} " in run("convert", "--help").out

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import UsageError
-from shardkit.formats.roles import IMAGE, MASK, ROLES, Role
+from shardkit.formats.roles import BESIDE_BOXES, BOXES, IMAGE, MASK, ROLES, Role
 from shardkit.options import PixelOptions, option_names
 from shardkit.pixels.geometry import Geometry
 from shardkit.write.recipe.values import PICTORIAL, ValueInfo, named_in
@@ -27,7 +27,11 @@ def is_mask(name: str, options: PixelOptions) -> bool:
 
 def assign_roles(options: PixelOptions, seen: Mapping[str, ValueInfo], known: Mapping[str, Role]) -> dict[str, Role]:
     """The role of each field that has one. `known` are roles that the source or an earlier dataset settles."""
-    roles = {name: role for name, role in known.items() if name in seen} | _named_roles(options, seen)
+    roles = {name: role for name, role in known.items() if name in seen or role.is_of_objects}
+    roles |= _named_roles(options, seen, roles)
+    for name, role in BESIDE_BOXES.items() if BOXES in roles.values() else ():
+        if name in seen and _may_be(role, seen[name]):
+            roles.setdefault(name, role)
     pictures = [name for name, info in seen.items() if info.form in PICTORIAL]
     if not (pictures or roles or options.given()):
         return roles
@@ -55,13 +59,25 @@ def assign_roles(options: PixelOptions, seen: Mapping[str, ValueInfo], known: Ma
     return roles
 
 
-def _named_roles(options: PixelOptions, seen: Mapping[str, ValueInfo]) -> dict[str, Role]:
+def _may_be(role: Role, info: ValueInfo) -> bool:
+    """Whether a field with the usual name of some role beside boxes has a form that fits it."""
+    if role.has_planes:
+        return (info.form == "array" and len(info.shape) == 3) or (info.form == "json" and info.size == len("[]"))
+    return info.form in ("array", "json")
+
+
+def _named_roles(options: PixelOptions, seen: Mapping[str, ValueInfo], known: Mapping[str, Role]) -> dict[str, Role]:
     for name, role in named_in(options):
-        if name not in seen:
-            raise UsageError(f"--{role.name} names {name!r}, which is not a field. The fields are: {_listing(seen)}.")
-        if seen[name].form != "array" and not (role.is_grid and seen[name].form in PICTORIAL):
+        if name not in seen and name not in known:
+            forms = " The forms are :xyxy, :xywh, :cxcywh and :relative." if role is BOXES and ":" in name else ""
             raise UsageError(
-                f"--{role.name} names {name!r}, which holds {seen[name].form} values in {seen[name].origin}. "
+                f"{role.flag} names {name!r}, which is not a field. The fields are: {_listing(seen)}.{forms}"
+            )
+        # A list that is no regular grid is one sample's fault, and a lone value is the row of a lone box.
+        others = PICTORIAL if role.is_grid else ("json",) if role.is_spatial else ("json", "number", "text")
+        if name in seen and seen[name].form not in ("array", *(others if role.is_grid or role.is_of_objects else ())):
+            raise UsageError(
+                f"{role.flag} names {name!r}, which holds {seen[name].form} values in {seen[name].origin}. "
                 f"Name a field of {role.holds}."
             )
     return dict(named_in(options))
@@ -69,7 +85,7 @@ def _named_roles(options: PixelOptions, seen: Mapping[str, ValueInfo]) -> dict[s
 
 def _refuse_image_options(options: PixelOptions, seen: Mapping[str, ValueInfo], has_mask: bool) -> None:
     """Raise if an option is given that does nothing in a dataset without images."""
-    for_coordinates = {f"--{role.name}" for role in ROLES.values() if not role.is_grid}
+    for_coordinates = {role.flag for role in ROLES.values() if not role.is_grid}
     given = options.given(option_names(lambda option: option.for_role == IMAGE.name)) if has_mask else options.given()
     if idle := [option for option in given if option not in for_coordinates]:
         raise UsageError(
@@ -163,7 +179,8 @@ def _mask_axes(name: str, mask: ValueInfo, partner: str | None, options: PixelOp
             return partner
     raise UsageError(
         f"The mask {name!r} has the shape {shape} in {mask.origin}, but its image has the axes {partner}, and a mask "
-        "holds one id a pixel. Turn it into ids with transform=, name it in --image, or rename it with --fields."
+        "holds one id a pixel. Turn it into ids with transform=, name it in --image, or rename it with --fields. "
+        "One mask for each object takes --instance-masks."
     )
 
 

@@ -30,6 +30,8 @@ from shardkit.write.recipe.assign import (
     infer_source_pixels,
     refuse_mask_options,
 )
+from shardkit.write.recipe.boxes import Size, in_pixels
+from shardkit.write.recipe.objects import Probes, SampleObjects, check_roles, infer_object_field, object_notices
 from shardkit.write.recipe.pixels import PixelSteps, StoredPixels, show_size
 from shardkit.write.recipe.plain import infer_coordinates, infer_plain, store_coordinates, store_plain
 from shardkit.write.recipe.scans import is_grid_affine, moved_affine, unaligned_notices
@@ -42,7 +44,7 @@ from shardkit.write.recipe.storage import (
     refuse_second_normalization,
     without_carried,
 )
-from shardkit.write.recipe.values import Pixels, ValueInfo, located, named_in, plain, survey
+from shardkit.write.recipe.values import Pixels, ValueInfo, forms_in, located, named_in, plain, survey, without_named
 
 _CODEC_PACKAGES = ("numpy", "pillow", "pillow-simd", "simplejpeg", "tifffile", "pillow-heif", "av")
 
@@ -114,10 +116,12 @@ class Recipe:
                 )
         record, pictures = Record(row, name), dict[str, StoredPixels]()
         for field in self._ordered.values():
-            value = sample.get(field.name)
+            value = None if field.name in self._objects else sample.get(field.name)
             try:
                 if is_grid_affine(field.name) and isinstance(value, np.ndarray) and value.shape == (4, 4):
                     value = self._stored_grid(field.name, value, sample, pictures)
+                if value is not None and field.name in self._relative:
+                    value = in_pixels(field.name, value, self.options, self._image_size(record, pictures))
                 if isinstance(value, StoredValue):
                     self._store_again(field, self._in_source_type(field.name, value), record, pictures, spool)
                 elif value is not None and (simple := plain(value)) is not None:
@@ -127,7 +131,41 @@ class Recipe:
                 if isinstance(error, ShardkitError) and not isinstance(error, StorageError):
                     raise located(error, origin, field.name, value) from error
                 raise
+        try:
+            self._store_objects(sample, origin, record, pictures)
+        except BaseException:
+            record.close()
+            raise
         return record
+
+    def _store_objects(
+        self, sample: SourceSample, origin: str, record: Record, pictures: Mapping[str, StoredPixels]
+    ) -> None:
+        if not (given := [field for name, field in self._objects.items() if sample.get(name) is not None]):
+            return
+        try:
+            layout = self._shared_layout(given[0], pictures)
+        except BadSampleError as error:
+            raise located(error, origin, given[0].name, None) from error
+        objects = SampleObjects(self.options, self._image_size(record, pictures), layout)
+        objects.store(self._objects, sample, origin, record)
+
+    def _image_size(self, record: Record, pictures: Mapping[str, StoredPixels]) -> Size | None:
+        """The height and width that the sample's images have in the source, if they have one."""
+        sizes = set()
+        for name in self.steps.keys() & record.payloads.keys():
+            copied = record.payloads[name].shape[: self._ordered[name].spatial_axes]
+            sizes.add(tuple(pictures[name].layout.source if name in pictures else copied)[-2:])
+        return sizes.pop() if len(sizes) == 1 else None
+
+    @cached_property
+    def _objects(self) -> dict[str, Field]:
+        """The boxes and then their rows, which are stored together."""
+        return {name: field for name, field in self._ordered.items() if role_of(field).is_of_objects}
+
+    @cached_property
+    def _relative(self) -> set[str]:
+        return {name for name, form in forms_in(self.options).items() if form.is_relative}
 
     @cached_property
     def _ordered(self) -> dict[str, Field]:
@@ -244,13 +282,15 @@ def infer_recipe(
     # A split that comes from shards keeps its own types and constants, whatever those of the first split are.
     own = {name for name, field in declared.items() if field.is_grid and not (like and like.is_stored)}
     matched = {name: field for name, field in earlier.items() if name not in own}
+    # Objects whose role the source states are in pixels already, whatever form `--like` or `--append` has brought.
+    options = without_named(options, [name for name, field in declared.items() if role_of(field).is_of_objects])
     infos = survey(probes, options)
     earlier_pixels = {
         name: pixels_to_match(matched[name], pixels, infos.get(name, ()), options)
         for name, pixels in (like.source_pixels.items() if like else ())
         if name in matched
     }
-    fields, source_pixels = _infer_fields(options, infos, declared, matched, earlier_pixels, earlier.keys())
+    fields, source_pixels = _infer_fields(options, probes, infos, declared, matched, earlier_pixels, earlier.keys())
     waiting = options.normalize == "auto"
     if waiting and like is not None and not like.needs_statistics and like.options.normalize == "auto":
         images = [field.name for field in fields if field.is_image]
@@ -258,7 +298,8 @@ def infer_recipe(
             raise DataError(f"The image field {missing[0]!r} is not in the dataset whose statistics are to be shared.")
         fields = tuple(_with_constants_of(field, earlier) for field in fields)
         waiting = False
-    return Recipe(options, fields, source_pixels, waiting, notices=tuple(unaligned_notices(probes)))
+    notices = (*unaligned_notices(probes), *object_notices(options, fields, probes, geometry_of(options).axes > 0))
+    return Recipe(options, fields, source_pixels, waiting, notices=notices)
 
 
 def _times_name(video: str) -> str:
@@ -267,6 +308,7 @@ def _times_name(video: str) -> str:
 
 def _infer_fields(
     options: PixelOptions,
+    probes: Probes,
     infos: Mapping[str, Sequence[ValueInfo]],
     declared: Mapping[str, Field],
     earlier: Mapping[str, Field],
@@ -287,17 +329,20 @@ def _infer_fields(
     usable = {name: _usable(infos.get(name, ()), declared.get(name)) for name in names}
     seen = {name: found[0] for name, found in usable.items() if found}
     known = {name: role_of(field) for name, field in {**earlier, **declared}.items() if field.role}
+    known |= {name: role for name, role in named_in(options) if role.is_of_objects and name in names}
     asked = without_carried(options, dropped, [field for field in declared.values() if field.is_grid])
     # A test split may well lack the masks or points that the options name.
-    roles = assign_roles(_without(asked, {*earlier_names} - seen.keys()), seen, known)
+    roles = assign_roles(without_named(asked, {*earlier_names} - seen.keys()), seen, known)
     if not earlier_names:
         refuse_mask_options(options, roles)
+        check_roles(roles)
     source_pixels = infer_source_pixels(options, roles, usable, earlier_pixels)
     fields = []
     stored = {name for name, field in declared.items() if field.is_video}  # These bring their times, or have none.
     for name in names:
         role, before = roles.get(name, NO_ROLE), earlier.get(name)
-        moved = role.move is not None and geometry_of(options).axes > 0
+        is_relative = name in forms_in(options) and forms_in(options)[name].is_relative
+        moved = role.move is not None and (geometry_of(options).axes > 0 or is_relative)
         if role.has_channels:
             if name in declared:
                 refuse_second_normalization(declared[name], before, source_pixels[name], options)
@@ -307,6 +352,8 @@ def _infer_fields(
             fields.append(infer_mask(name, role, usable[name], source_pixels[name], options))
         elif before is not None and role_of(before) is role and not moved:
             fields.append(before)
+        elif role.is_of_objects:
+            fields.append(infer_object_field(name, role, probes, declared.get(name)))
         elif role.move is not None:
             fields.append(infer_coordinates(name, role, usable[name], moved))
         else:
@@ -340,15 +387,6 @@ def _usable(infos: Sequence[ValueInfo], declared: Field | None) -> list[ValueInf
 def _with_axes(info: ValueInfo, axes: str) -> ValueInfo:
     is_described = info.form == "volume" or (info.form == "array" and len(info.shape) == len(axes))
     return replace(info, axes=axes, shape=info.shape[: len(axes)]) if is_described else info
-
-
-def _without(options: PixelOptions, absent: set[str]) -> PixelOptions:
-    """The options, less the `absent` fields that roles' options name."""
-    for name, role in named_in(options):
-        if name in absent:
-            kept: Any = tuple(other for other in getattr(options, role.name) if other != name)
-            options = replace(options, **{role.name: kept})
-    return options
 
 
 @cache

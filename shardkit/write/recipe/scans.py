@@ -22,7 +22,7 @@ from shardkit.sources.samples import SourceSample, Volume
 from shardkit.sources.shards.values import StoredValue
 from shardkit.write.recipe.assign import geometry_of, is_mask
 from shardkit.write.recipe.pixels import show_size
-from shardkit.write.recipe.values import located
+from shardkit.write.recipe.values import located, named_in
 
 Affine = NDArray[np.float64]
 _SAME_PLACE = 0.1  # Of a voxel. Programs round an affine when they save it.
@@ -132,8 +132,9 @@ def _scans_in(sample: Mapping[str, Any], options: PixelOptions) -> list[_Scan]:
 def _followers(sample: SourceSample, scans: Sequence[_Scan], options: PixelOptions, origin: str) -> Iterator[_Scan]:
     """The masks and images that come as bare arrays, and so must be turned and resampled with the scans."""
     sizes = {scan.name: scan.size for scan in scans}
+    spatial = [name for name, role in named_in(options) if role.is_spatial]
     for name, value in sample.items():
-        if name in sizes or value is None or not (is_mask(name, options) or name in (*options.image, *options.points)):
+        if name in sizes or value is None or not (is_mask(name, options) or name in spatial):
             continue
         if not (isinstance(value, np.ndarray) and value.ndim <= 4 and value.shape[:3] in sizes.values()):
             raise UsageError(

@@ -24,7 +24,7 @@ def check_storage(options: PixelOptions) -> None:
     codec = CODECS[options.encode]
     named = [name for name, _ in named_in(options)]
     if repeated := [name for name in named if named.count(name) > 1]:
-        *flags, last = (f"--{name}" for name in ROLES)
+        *flags, last = (role.flag for role in ROLES.values())
         raise UsageError(f"{repeated[0]!r} is named twice in {', '.join(flags)} and {last}. Give it one role.")
     if options.quality is not None and codec.is_lossless:
         raise UsageError("--quality is for JPEG. Add --encode jpeg, or leave it out.")

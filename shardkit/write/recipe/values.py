@@ -3,9 +3,10 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from shardkit.errors import BadSampleError, DataError, ShardkitError, printable
 from shardkit.formats.codecs import encode_text
 from shardkit.formats.roles import ROLES, Role
 from shardkit.options import PixelOptions
+from shardkit.options.parsers import FieldForm
 from shardkit.pixels.decode import check_size, open_picture
 from shardkit.pixels.picture import Picture, decoding
 from shardkit.sources.samples import ImageFile, SourceSample, Video, Volume
@@ -169,7 +171,25 @@ def located(error: ShardkitError, origin: str, name: str, value: Any) -> Shardki
 
 def named_in(options: PixelOptions) -> list[tuple[str, Role]]:
     """Each field that a role's option, such as --mask, names, with that role."""
-    return [(name, role) for role in ROLES.values() for name in getattr(options, role.name, ())]
+    named = [(text, role) for role in ROLES.values() for text in getattr(options, role.option, ())]
+    return [(FieldForm.parse(text).name if role.move else text, role) for text, role in named]
+
+
+@lru_cache(8)
+def forms_in(options: PixelOptions) -> dict[str, FieldForm]:
+    """The form of each field of coordinates that an option names."""
+    texts = [text for role in ROLES.values() if role.move for text in getattr(options, role.option, ())]
+    return {form.name: form for form in map(FieldForm.parse, texts)}
+
+
+def without_named(options: PixelOptions, names: Collection[str]) -> PixelOptions:
+    """The options, less these fields where a role's option names them."""
+    for name, role in named_in(options):
+        if name in names:
+            texts = getattr(options, role.option)
+            kept: Any = tuple(text for text in texts if name not in (text, FieldForm.parse(text).name))
+            options = replace(options, **{role.option: kept})
+    return options
 
 
 def survey(probes: Iterable[tuple[str, SourceSample]], options: PixelOptions) -> dict[str, list[ValueInfo]]:
