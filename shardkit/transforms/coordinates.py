@@ -38,7 +38,8 @@ class Coordinates:
         warn_of_undeclared(self._fields.values(), "the transforms")
         for name, role in roles.items():
             shapes = self._forms[name].shapes
-            for shape in shapes[(shapes[:, -1] % role.width).nonzero()] if shapes.size else shapes:
+            widths = shapes[:, -1] if shapes.size else np.ones(len(shapes), int)
+            for shape in shapes[widths != role.width if role.clip else widths % role.width > 0]:
                 form = f"(K, {role.width})" + ("" if role.clip else " or flat")
                 raise UsageError(f"{owner} needs {name!r} as {role.holds}, {form}, but got {tuple(shape.tolist())}.")
         self._roles = dict(roles)

@@ -97,7 +97,9 @@ def roles_in(sample: Mapping[str, Any]) -> dict[str, Role]:
 
 def _has_shape_of(role: Role, value: Any) -> bool:
     shape = np.asarray(value, object).shape if isinstance(value, list | tuple) else getattr(value, "shape", ())
-    return len(shape) == (3 if role.is_per_box else 2) and (role.has_planes or shape[-1] == role.width)
+    if role is BOXES:
+        return len(shape) == 2 or shape == (role.width,)
+    return len(shape) == 3 and (role.has_planes or shape[-1] == role.width)
 
 
 def moving_values(sample: Mapping[str, Any], owner: str) -> dict[str, Array]:
