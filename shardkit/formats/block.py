@@ -1,55 +1,95 @@
-"""`Block`: many samples of one size on their way into a shard, as an array for each field."""
+"""`Block`: many samples on their way into a shard, as arrays for each field."""
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.formats.schema import Field
+from shardkit.formats.codecs import codec_of
+from shardkit.formats.schema import Field, role_of
 from shardkit.kernels.pack import Piece, Slices
+
+
+class Payloads(NamedTuple):
+    """One field's stored bytes for each sample of a block, each in one part, and what the index keeps about them."""
+
+    contents: Slices
+    shapes: NDArray[np.int64]
+    suffixes: Sequence[str] = ("",)
+    """The file extension of encoded contents: one for all, or one for each."""
+    original_sizes: NDArray[np.int64] | None = None
+    """None for a field that is no image or mask."""
+    measured: NDArray[Any] | Sequence[NDArray[Any]] = ()
+    """Each image's moments, as one array, or each mask's foreground."""
+
+    @classmethod
+    def of_rows(cls, rows: NDArray[Any], moments: NDArray[np.float64] | None = None) -> "Payloads":
+        """Arrays that are stored raw. With `moments` they are images, whose original size is their stored one."""
+        shapes = np.tile(np.array(rows.shape[1:], np.int64), (len(rows), 1))
+        payloads = cls(Slices.of_rows(rows)._replace(is_checked=True), shapes)
+        return payloads if moments is None else payloads._replace(original_sizes=shapes[:, :-1], measured=moments)
+
+    def notes(self, field: Field) -> list[Piece]:
+        """Each sample's entry for this field in `notes_of`, as JSON text. No pieces if there is none."""
+        note: dict[str, list[Piece]] = {}
+        if field.kind == "array" and not codec_of(field).is_verbatim:
+            note["shape"] = [for_each_shape(self.shapes, _json_bytes)]
+        if self.original_sizes is None:
+            return json_object(**note) if note else []
+        note["original_size"], key = [for_each_shape(self.original_sizes, _json_bytes)], role_of(field).measure or ""
+        if isinstance(self.measured, np.ndarray):
+            return json_object(**note, **{key: [json_texts(self.measured)]})
+        *pieces, end = json_object(**note)
+        texts = [b',"%b":%b' % (key.encode(), _json_bytes(run.tolist())) if len(run) else b"" for run in self.measured]
+        return [*pieces, joined(texts), end]
 
 
 @dataclass
 class Block:
-    """Samples that all have every field, stored raw and whole. Each array's first axis counts the samples."""
+    """Samples that all have every field, and no frames or tiles. Each array's first axis counts the samples."""
 
     rows: NDArray[np.int64]
     names: NDArray[np.object_]
     values: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """Inline fields: numbers, label vectors, and text as objects."""
-    payloads: dict[str, NDArray[Any]] = field(default_factory=dict)
-    moments: dict[str, NDArray[np.float64]] = field(default_factory=dict)
-    """Those of each image, whose original size is its stored one."""
+    """Inline fields: numbers, label vectors, and as objects text and the text of JSON."""
+    payloads: dict[str, Payloads] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self.values.values(), *self.payloads.values()))
-
-    def payload(self, name: str) -> Slices:
-        """A field's stored bytes, as the piece whose place and checksum go into the index."""
-        return Slices.of_rows(self.payloads[name])._replace(is_checked=True)
-
-    def original_size(self, name: str) -> tuple[int, ...]:
-        return self.payloads[name].shape[1:-1]
+        held = sum(len(payloads.contents.data) for payloads in self.payloads.values())
+        return held + sum(array.nbytes for array in self.values.values())
 
     def notes(self, fields: Sequence[Field]) -> list[Piece]:
         """Each sample's `notes_of` as JSON text. No pieces if there are no notes."""
-        notes = {
-            name: json_object(
-                original_size=[json.dumps(self.original_size(name), separators=(",", ":")).encode()],
-                moments=[json_texts(self.moments[name])],
-            )
-            for name in (field.name for field in fields if field.name in self.moments)
-        }
-        return json_object(**notes) if notes else []
+        notes = {field.name: self.payloads[field.name].notes(field) for field in fields if not field.inline}
+        return json_object(**{name: note for name, note in notes.items() if note}) if any(notes.values()) else []
+
+
+def for_each_shape(shapes: NDArray[np.int64], make: Callable[[tuple[int, ...]], bytes]) -> Piece:
+    """`make(shape)` for each sample. It is called once for each distinct shape."""
+    if (shapes == shapes[0]).all():
+        return make(tuple(shapes[0].tolist()))
+    each = list(map(tuple, shapes.tolist()))
+    made = {shape: make(shape) for shape in set(each)}
+    return joined([made[shape] for shape in each])
+
+
+def joined(items: Sequence[bytes]) -> Slices:
+    """One item for each sample, end to end."""
+    lengths = np.fromiter(map(len, items), np.int64, len(items))
+    return Slices(b"".join(items), np.cumsum(lengths) - lengths, lengths)
+
+
+def _json_bytes(numbers: Sequence[int]) -> bytes:
+    return f"[{','.join(map(str, numbers))}]".encode()
 
 
 def json_object(**entries: list[Piece]) -> list[Piece]:
@@ -72,6 +112,4 @@ def json_texts(values: NDArray[Any]) -> Slices:
 
 def encoded_texts(texts: NDArray[np.object_]) -> Slices:
     """Each text as `encode_text` gives it, end to end."""
-    encoded = list(map(str.encode, texts.tolist(), repeat("utf-8"), repeat("surrogatepass")))
-    lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
-    return Slices(b"".join(encoded), np.cumsum(lengths) - lengths, lengths)
+    return joined(list(map(str.encode, texts.tolist(), repeat("utf-8"), repeat("surrogatepass"))))

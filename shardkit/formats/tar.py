@@ -7,7 +7,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Generic, NamedTuple, TypeVar
 from zlib import adler32
 
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import DataError, UsageError
-from shardkit.formats.block import Block, json_object, json_texts
+from shardkit.formats.block import Block, Payloads, encoded_texts, for_each_shape, joined, json_object, json_texts
 from shardkit.formats.codecs import codec_of
 from shardkit.formats.container import Container, Payload, Placement, Record, ShardStream, refuse_reserved_names
 from shardkit.formats.scan.stream import ShardInput
@@ -146,32 +146,50 @@ def member_header(name: str, size: int) -> bytes:
 
 
 def _frame_block(fields: Sequence[Field], block: Block) -> list[Piece]:
-    members: dict[str, list[Piece]] = {}
+    members: list[tuple[list[str], list[Piece]]] = []  # The ending of its name, for all samples or for each; contents.
     small: dict[str, list[Piece]] = {"__name__": [json_texts(block.names)]}
     for field in fields:
-        values = block.values[field.name] if field.inline else block.payloads[field.name]
+        if not field.inline:
+            members.append(_payload_members(field, block.payloads[field.name]))
+            continue
+        values = block.values[field.name]
         if is_class_label(field):
-            members[".cls"] = [json_texts(values)]
+            members.append(([".cls"], [json_texts(values)]))
         elif field.kind == "array":
-            content = Slices.of_rows(values) if field.inline else block.payload(field.name)
-            members[f".{member_stem(field)}npy"] = [_npy_header(field.numpy_dtype.str, values.shape[1:]), content]
+            header = _npy_header(field.numpy_dtype.str, values.shape[1:])
+            members.append(([f".{member_stem(field)}npy"], [header, Slices.of_rows(values)]))
         else:
-            small[field.name] = [json_texts(values)]
+            small[field.name] = [encoded_texts(values) if field.kind == "json" else json_texts(values)]
     if notes := block.notes(fields):
         small["__notes__"] = notes
-    members[".json"] = json_object(**small)
+    members.append(([".json"], json_object(**small)))
 
     keys, pieces = json_texts(block.rows), list[Piece]()
-    running = np.cumsum(np.frombuffer(keys.data, np.uint8), dtype=np.int64)
-    key_sums = running[keys.starts + keys.lengths - 1] - running[keys.starts - 1]
-    for ending, contents in members.items():
-        name, size = ending.encode("ascii"), length_of(contents)
+    key_sums = _sums(keys)
+    for endings, contents in members:
+        names, size = joined([ending.encode("ascii") for ending in endings]), length_of(contents)
         length = _octal(np.broadcast_to(size, len(block)), 11)
-        checksum = _octal(_FIXED_SUM + sum(name) + key_sums + length.sum(axis=1, dtype=np.int64), 6)
-        pieces += [keys, Slices(name + _ZEROS, 0, 100 - keys.lengths), _MODE_AND_OWNER, Slices.of_rows(length)]
-        pieces += [b"\0" + _TIME, Slices.of_rows(checksum), b"\0 " + _TYPE_AND_MAGIC]
+        checksum = _octal(_FIXED_SUM + _sums(names) + key_sums + length.sum(axis=1, dtype=np.int64), 6)
+        pieces += [keys, names, Slices(_ZEROS, 0, 100 - keys.lengths - names.lengths), _MODE_AND_OWNER]
+        pieces += [Slices.of_rows(length), b"\0" + _TIME, Slices.of_rows(checksum), b"\0 " + _TYPE_AND_MAGIC]
         pieces += [*contents, Slices(_ZEROS, 0, -size % BLOCK)]
     return pieces
+
+
+def _payload_members(field: Field, payloads: Payloads) -> tuple[list[str], list[Piece]]:
+    stem = f".{member_stem(field)}"
+    if field.kind != "array":
+        return [stem + _SUFFIXES[field.kind]], [payloads.contents]
+    if not codec_of(field).is_verbatim:
+        return [stem + suffix for suffix in payloads.suffixes], [payloads.contents]
+    header = for_each_shape(payloads.shapes, partial(_npy_header, field.numpy_dtype.str))
+    return [stem + "npy"], [header, payloads.contents]
+
+
+def _sums(slices: Slices) -> NDArray[np.int64]:
+    """The sum of the bytes in each slice."""
+    running = np.concatenate([[0], np.cumsum(np.frombuffer(slices.data, np.uint8), dtype=np.int64)])
+    return np.asarray(running[slices.starts + slices.lengths] - running[slices.starts])
 
 
 def _octal(numbers: NDArray[np.int64], digits: int) -> NDArray[np.uint8]:

@@ -6,14 +6,14 @@ The message is laid out by hand: a protobuf library would copy each payload twic
 import json
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import DataError, UsageError
-from shardkit.formats.block import Block, encoded_texts, json_texts
+from shardkit.formats.block import Block, encoded_texts, for_each_shape, json_texts
 from shardkit.formats.codecs import codec_of, encode_text
 from shardkit.formats.container import Container, Payload, Placement, Record, ShardStream, refuse_reserved_names
 from shardkit.formats.scan.stream import ShardInput
@@ -155,11 +155,14 @@ def _frame_block(fields: Sequence[Field], block: Block) -> list[Piece]:
     small += _features("__name__", _FIELD_1, encoded_texts(block.names))
     large = []
     for field in fields:
-        values = block.values[field.name] if field.inline else block.payloads[field.name]
         if not field.inline:
-            large += _features(field.name, _FIELD_1, block.payload(field.name))
-            small.append(_layout_features(field, values.shape[1:]))
-        elif field.kind == "text":
+            payloads = block.payloads[field.name]
+            large += _features(field.name, _FIELD_1, payloads.contents)
+            if field.kind == "array":
+                small.append(for_each_shape(payloads.shapes, partial(_layout_features, field)))
+            continue
+        values = block.values[field.name]
+        if field.kind in ("text", "json"):
             small += _features(field.name, _FIELD_1, encoded_texts(values))
         elif field.kind == "number" and field.numpy_dtype.kind in "biu":
             small += _features(field.name, _FIELD_3, _varints(values))

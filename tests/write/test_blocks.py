@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import shardkit
 from shardkit import kernels
@@ -225,3 +226,27 @@ def test_hdf5_rows_are_read_however_they_are_stored(tmp_path, way):
             file.create_dataset("x", data=rows, **settings.get(way, {}))
     assert converted(tmp_path / "a.h5", tmp_path, "blocks")[1] == ROWS - 1
     assert np.array_equal([sample["x"] for sample in shardkit.open(tmp_path / "blocks")], rows)
+
+
+@pytest.mark.parametrize("container", ["tar", "tfrecord"])
+@pytest.mark.parametrize("encode", ["raw", "jpeg", "original"])
+def test_stored_samples_are_copied_in_blocks(tmp_path, container, encode):
+    def sample(number):
+        image = random_array("uint8", 8 + number % 3, 9, 3)
+        return {
+            "image": Image.fromarray(image if number % 4 else image[..., 0]).convert("RGB" if number % 4 else "CMYK"),
+            "mask": np.eye(*image.shape[:2], dtype=np.uint8) * (number % 2),
+            "points": np.ones((number % 3, 2), np.float32),
+            "label": number,
+            "story": "é" * (2000 + number),
+            "blob": bytes(number),
+            "meta": {"tags": ["a", number]},
+        }
+
+    source = tmp_path / "source"
+    shardkit.convert(list(map(sample, range(ROWS))), source, encode=encode, points="points", shards=3, workers=1)
+    expected, none = converted(source, tmp_path, "rows", format=container, shards=2)
+    assert none == 0
+    for path in ("blocks", "twins"):
+        assert converted(source, tmp_path, path, format=container, shards=2) == (expected, ROWS - 2)
+    np.testing.assert_equal(list(shardkit.open(tmp_path / "blocks")), list(shardkit.open(source)))

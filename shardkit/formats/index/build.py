@@ -47,15 +47,18 @@ class IndexBuilder:
             name, column = field.name, partial(column_name, field)
             columns[column("present")] = np.ones(count, np.uint8)
             if field.inline:
-                (texts if field.kind == "text" else columns)[column("value")] = block.values[name]
+                (texts if field.kind in ("text", "json") else columns)[column("value")] = block.values[name]
                 continue
-            columns[column("shape")] = np.tile(block.payloads[name].shape[1:], (count, 1))
-            columns[column("length")] = np.full(count, block.payloads[name][0].nbytes)
+            payloads = block.payloads[name]
+            if field.kind == "array":
+                columns[column("shape")] = payloads.shapes
+            columns[column("length")] = np.broadcast_to(payloads.contents.lengths, count)
             columns[column("offset")], columns[column("crc")] = entries.offsets[name], entries.checksums[name]
-            if (moments := block.moments.get(name)) is not None:
-                columns[column("original_size")] = np.tile(block.original_size(name), (count, 1))
-                columns[column("moments")] = moments.reshape(-1, 3)
-                columns[column("moments") + END] = np.full(count, moments.shape[1])
+            if aspect := role_of(field).measure:
+                runs, is_regular = payloads.measured, isinstance(payloads.measured, np.ndarray)
+                columns[column("original_size")] = payloads.original_sizes
+                columns[column(aspect)] = np.reshape(runs, (-1, 3)) if is_regular else np.concatenate(runs)
+                columns[column(aspect) + END] = np.full(count, len(runs[0])) if is_regular else list(map(len, runs))
         for name, values in texts.items():
             encoded = encoded_texts(values)
             columns[name], columns[name + END] = np.frombuffer(encoded.data, np.uint8), encoded.lengths

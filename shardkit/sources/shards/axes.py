@@ -11,7 +11,8 @@ from shardkit.errors import UsageError
 from shardkit.formats.codecs import RAW
 from shardkit.sources.columns import Mapped
 from shardkit.sources.samples import Listing, Ref, Video
-from shardkit.sources.shards.values import StoredColumn, StoredValue
+from shardkit.sources.shards.column import StoredColumn
+from shardkit.sources.shards.values import StoredValue
 
 
 def reread_axes(listing: Listing, axes: str | None) -> None:

@@ -26,9 +26,10 @@ from shardkit.sources.files import is_split_name
 from shardkit.sources.kinds import Kinds
 from shardkit.sources.layout.caller import caller
 from shardkit.sources.samples import Listing, Ref, Samples
+from shardkit.sources.shards.column import FieldInShard, StoredColumn
 from shardkit.sources.shards.paths import Location, find_shards, is_dataset, is_pattern, is_shard_name, shards_of
 from shardkit.sources.shards.scan import scan_shards
-from shardkit.sources.shards.values import ShardFile, StoredColumn
+from shardkit.sources.shards.values import ShardFile
 from shardkit.storage import open_store, store_for
 from shardkit.storage.names import is_hidden
 from shardkit.storage.store import Store, Tree
@@ -255,7 +256,9 @@ def _stored_samples(
         if field.inline:
             columns[field.name] = Values(_inline_values(indexes, field), replace(field, optional=False))
         else:
-            columns[field.name] = StoredColumn.read(indexes, field, shards, shard_numbers, options.max_sample_bytes)
+            parts = [(index, np.arange(index.columns["row"].rows), field) for index in indexes]
+            own = [FieldInShard(shard, field) for shard in shards]
+            columns[field.name] = StoredColumn.read(field, parts, own, shard_numbers, options.max_sample_bytes)
     names = _inline_values(indexes, NAME)
     origins = _Origins(names, [shard.path for shard in shards], shard_numbers)
     return Samples(Values(names), origins, {name: Ref(column) for name, column in columns.items()})

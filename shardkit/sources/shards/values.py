@@ -6,28 +6,26 @@ import tempfile
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError, DataError, storage_errors
-from shardkit.formats.codecs import ORIGINAL, RAW, codec_of, decode_array, decode_value, untile
+from shardkit.formats.codecs import codec_of, decode_array, decode_value, untile
 from shardkit.formats.container import Measures
-from shardkit.formats.index.index import Index, column_name, expand_runs
 from shardkit.formats.scan.shards import open_shard
-from shardkit.formats.schema import Field, role_of, tiled_shape
+from shardkit.formats.schema import Field, tiled_shape
 from shardkit.kernels.gather import crc32c
-from shardkit.sources.columns import BadValueError, Column, Numbers
-from shardkit.sources.files import check_size
 from shardkit.sources.samples import ImageFile, Video
 from shardkit.sources.shards.paths import Location
 from shardkit.storage.ranges import Ranges, ReadHints
 
 _RECENT = 2
+_READ_AT_ONCE = 4 << 20
 
 
 class ShardFile(NamedTuple):
@@ -108,28 +106,9 @@ class _Inflated:
 INFLATED = _Inflated()
 
 
-class Runs(NamedTuple):
-    """A varying number of rows for each sample, held end to end."""
-
-    rows: NDArray[Any]
-    ends: Numbers
-
-    @classmethod
-    def of(cls, rows: NDArray[Any], counts: Numbers) -> "Runs":
-        return cls(rows, np.cumsum(counts))
-
-    def get(self, number: int) -> NDArray[Any]:
-        return self.rows[self.ends[number - 1] if number else 0 : self.ends[number]]
-
-    def take(self, numbers: Numbers) -> "Runs":
-        starts = np.where(numbers > 0, self.ends[numbers - 1], 0)
-        counts = self.ends[numbers] - starts
-        return Runs.of(self.rows[expand_runs(starts, counts)], counts)
-
-
 @dataclass(frozen=True)
 class StoredValue:
-    """One field of one sample, not yet read. Images and masks are loaded as this, so that they can be copied."""
+    """One field of one sample, not yet read. Images, masks and compressed arrays load as this, to be copied."""
 
     field: Field
     shard: ShardFile
@@ -141,8 +120,13 @@ class StoredValue:
     """The integer type to which normalised pixels are rounded when they are turned back."""
 
     def parts(self) -> Iterator[bytes]:
+        """Each part's checked bytes. Frames and tiles lie one after another, so one read takes many."""
+        start, span = 0, b""
         for offset, length, checksum in self.extents:
-            data = self.shard.read(offset, length)
+            if not start <= offset <= start + len(span) - length:
+                ahead = min(_READ_AT_ONCE, sum(self.extents[-1][:2]) - offset, self.shard.size - offset)
+                start, span = offset, self.shard.read(offset, max(length, ahead))
+            data = span[offset - start : offset - start + length]
             if len(data) != length or crc32c(data) != checksum:
                 raise BadSampleError(f"the stored {self.field.name!r} is damaged. Restore its shard from a copy.")
             yield data
@@ -169,13 +153,18 @@ class StoredValue:
             array = decode_array(field, data, shape)
         except (ValueError, RecursionError, DataError) as error:
             raise BadSampleError(f"the stored {field.name!r} cannot be decoded ({error}). Leave it out.") from error
-        if not field.is_normalized or (how := field.normalization) is None:
-            return array
-        values = (array * np.array(how.std) + np.array(how.mean)) * (how.high - how.low) + how.low
-        if self.whole_type:
-            limits = np.iinfo(self.whole_type)
-            return np.rint(values).clip(limits.min, limits.max).astype(self.whole_type)
-        return values.astype(np.result_type(array, np.float32))
+        return before_normalization(field, array, self.whole_type)
+
+
+def before_normalization(field: Field, array: NDArray[Any], whole_type: str | None = None) -> NDArray[Any]:
+    """Pixels of `field` in the units that they had in their source, as floats or rounded to `whole_type`."""
+    if not field.is_normalized or (how := field.normalization) is None:
+        return array
+    values = (array * np.array(how.std) + np.array(how.mean)) * (how.high - how.low) + how.low
+    if whole_type:
+        limits = np.iinfo(whole_type)
+        return np.rint(values).clip(limits.min, limits.max).astype(whole_type)
+    return values.astype(np.result_type(array, np.float32))
 
 
 class _StoredVideo(Video):
@@ -189,93 +178,3 @@ class _StoredVideo(Video):
 
     def expected_frames(self) -> int:
         return self._value.shape[0]
-
-
-@dataclass(eq=False)
-class StoredColumn(Column):
-    """A field whose values lie in shards."""
-
-    field: Field
-    shards: Sequence[ShardFile]
-    shard_numbers: Numbers
-    has_value: NDArray[np.bool_]
-    shapes: Numbers
-    extents: Runs
-    original_sizes: Numbers
-    measured: Runs
-    """An image's moments, or a mask's foreground."""
-    max_bytes: int
-    is_picture: bool = False
-    """Whether a bytes field holds image files."""
-    source_axes: str | None = None
-    """The axes of the arrays that an image or mask came from. None if it came from files that state their own."""
-
-    is_costly = True
-
-    def __post_init__(self) -> None:
-        self.holds_video = self.field.is_video
-
-    @classmethod
-    def read(
-        cls, indexes: Sequence[Index], field: Field, shards: Sequence[ShardFile], shard_numbers: Numbers, max_bytes: int
-    ) -> "StoredColumn":
-        """The column of these indexes end to end, in storage order."""
-        pieces = zip(*(_columns_of(index, field) for index in indexes), strict=True)
-        present, shapes, extents, extent_counts, sizes, measured, measured_counts = map(np.concatenate, pieces)
-        extents_of, measured_of = Runs.of(extents, extent_counts), Runs.of(measured, measured_counts)
-        return cls(field, shards, shard_numbers, present, shapes, extents_of, sizes, measured_of, max_bytes)
-
-    def __len__(self) -> int:
-        return len(self.has_value)
-
-    def get(self, number: int) -> Any:
-        if not self.has_value[number]:
-            return None
-        field, shard, extents = self.field, self.shards[self.shard_numbers[number]], self.extents.get(number)
-        if not field.is_video:
-            check_size(shard.path, int(extents[:, 1].sum()), self.max_bytes)
-        measures = Measures()
-        if aspect := role_of(field).measure:
-            measures = Measures.from_index(aspect, self.original_sizes[number].tolist(), self.measured.get(number))
-        value = StoredValue(field, shard, tuple(self.shapes[number].tolist()), extents.tolist(), measures)
-        if field.is_grid:
-            return value
-        try:
-            return ImageFile(shard.path, value.unpacked()) if self.is_picture else value.unpacked()
-        except BadSampleError as error:
-            raise BadValueError(str(error)) from error
-
-    def take(self, numbers: Numbers) -> Column:
-        used, shard_numbers = np.unique(self.shard_numbers[numbers], return_inverse=True)
-        return replace(
-            self,
-            shards=[self.shards[number] for number in used.tolist()],
-            shard_numbers=shard_numbers,
-            has_value=self.has_value[numbers],
-            shapes=self.shapes[numbers],
-            extents=self.extents.take(numbers),
-            original_sizes=self.original_sizes[numbers],
-            measured=self.measured.take(numbers),
-        )
-
-    def present(self) -> NDArray[np.bool_] | None:
-        return None if self.has_value.all() else self.has_value
-
-    def declared(self) -> Field:
-        field = replace(self.field, shape=(None,) * len(self.field.shape), optional=False)
-        if field.is_grid:
-            return replace(field, shape=(*field.shape[:-1], self.field.shape[-1]))
-        return replace(field, encoding=ORIGINAL.name if self.is_picture else RAW.name)
-
-
-def _columns_of(index: Index, field: Field) -> tuple[NDArray[Any], ...]:
-    """One index's share of the arrays of a `StoredColumn`."""
-    records = np.arange(len(index.read("row")))
-    present = index.take(column_name(field, "present"), records).astype(bool)
-    nothing, none = np.empty((len(records), 0), np.int64), np.zeros(len(records), np.int64)
-    shapes = index.numbers(column_name(field, "shape"), records) if field.kind == "array" else nothing
-    extents = index.parts(field, records)
-    if not (aspect := role_of(field).measure):
-        return present, shapes, *extents, nothing, none[:0], none
-    sizes = index.numbers(column_name(field, "original_size"), records)
-    return present, shapes, *extents, sizes, *index.ragged(column_name(field, aspect), records)

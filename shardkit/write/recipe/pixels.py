@@ -95,10 +95,15 @@ class PixelSteps:
         pixels = self._cast(pixels)
         return pixels, measure_each(pixels, self._window)
 
+    def copies(self, stored: Field) -> bool:
+        """Whether values that source shards hold as `stored` need no change."""
+        has_channels = not stored.is_image or stored.shape[-1] in (None, self.field.shape[-1])
+        return has_channels and not self._is_rewritten and _storage(self.field) == _storage(stored)
+
     def copy(self, value: StoredValue, spool: Callable[[], IO[bytes]]) -> Payload | None:
         """The bytes of a value in source shards, or None unless they and their statistics can be stored unchanged."""
         field, codec, measures = self.field, self._codec, value.measures
-        if self._is_rewritten or _storage(field) != _storage(value.field):
+        if not self.copies(value.field):
             return None
         if field.is_image and (measures.moments is None or field.shape[-1] != value.shape[-1]):
             return None

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError, DataError, ShardkitError, StorageError, UsageError
-from shardkit.formats.container import Record
+from shardkit.formats.codecs import codec_of
+from shardkit.formats.container import Payload, Record
 from shardkit.formats.roles import NO_ROLE, ROLES
 from shardkit.formats.schema import Field, role_of
 from shardkit.kernels.warp import ROUNDING_VERSION
@@ -47,6 +48,10 @@ from shardkit.write.recipe.storage import (
 from shardkit.write.recipe.values import Pixels, ValueInfo, forms_in, located, named_in, plain, survey, without_named
 
 _CODEC_PACKAGES = ("numpy", "pillow", "pillow-simd", "simplejpeg", "tifffile", "pillow-heif", "av")
+
+
+class _Copied(StoredPixels):
+    """Pixels as source shards hold them, where they were checked against their partners."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +126,7 @@ class Recipe:
                 if is_grid_affine(field.name) and isinstance(value, np.ndarray) and value.shape == (4, 4):
                     value = self._stored_grid(field.name, value, sample, pictures)
                 if value is not None and field.name in self._relative:
-                    value = in_pixels(field.name, value, self.options, self._image_size(record, pictures))
+                    value = in_pixels(field.name, value, self.options, self._image_size(pictures))
                 if isinstance(value, StoredValue):
                     self._store_again(field, self._in_source_type(field.name, value), record, pictures, spool)
                 elif value is not None and (simple := plain(value)) is not None:
@@ -147,15 +152,12 @@ class Recipe:
             layout = self._shared_layout(given[0], pictures)
         except BadSampleError as error:
             raise located(error, origin, given[0].name, None) from error
-        objects = SampleObjects(self.options, self._image_size(record, pictures), layout)
+        objects = SampleObjects(self.options, self._image_size(pictures), layout)
         objects.store(self._objects, sample, origin, record)
 
-    def _image_size(self, record: Record, pictures: Mapping[str, StoredPixels]) -> Size | None:
+    def _image_size(self, pictures: Mapping[str, StoredPixels]) -> Size | None:
         """The height and width that the sample's images have in the source, if they have one."""
-        sizes = set()
-        for name in self.steps.keys() & record.payloads.keys():
-            copied = record.payloads[name].shape[: self._ordered[name].spatial_axes]
-            sizes.add(tuple(pictures[name].layout.source if name in pictures else copied)[-2:])
+        sizes = {picture.layout.source[-2:] for picture in pictures.values()}
         return sizes.pop() if len(sizes) == 1 else None
 
     @cached_property
@@ -166,6 +168,14 @@ class Recipe:
     @cached_property
     def _relative(self) -> set[str]:
         return {name for name, form in forms_in(self.options).items() if form.is_relative}
+
+    def copies(self, field: Field, stored: Field) -> bool:
+        """Whether the options leave a field just as source shards store it."""
+        if field.name in self.steps:
+            return self.steps[field.name].copies(stored)
+        if field.role and (geometry_of(self.options).axes or field.name in dict(named_in(self.options))):
+            return False
+        return replace(stored, name=field.name, shape=field.shape, optional=field.optional) == field
 
     @cached_property
     def _ordered(self) -> dict[str, Field]:
@@ -217,6 +227,14 @@ class Recipe:
         """Store a value that comes from other shards, by copying its bytes where possible."""
         if field.name in self.steps and (payload := self.steps[field.name].copy(value, spool)) is not None:
             record.payloads[field.name], record.measures[field.name] = payload, value.measures
+            size = value.shape[field.is_video : field.spatial_axes]
+            stored = _Copied(payload, value.measures, geometry_of(self.options).layout(size), [])
+            if field.is_mask and not all(isinstance(other, _Copied) for other in pictures.values()):
+                self._check_alignment(field, stored, pictures)
+            pictures[field.name] = stored
+            return
+        if not field.role and self.copies(field, value.field):
+            record.payloads[field.name] = Payload(value.parts(), value.shape, codec_of(field).suffix)
             return
         self._store(field, value.unpacked(), record, pictures, spool)
         if field.name in record.measures and value.measures.original_size:

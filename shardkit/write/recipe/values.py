@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError, DataError, ShardkitError, printable
-from shardkit.formats.codecs import encode_text
+from shardkit.formats.codecs import codec_of, encode_text
 from shardkit.formats.roles import ROLES, Role
 from shardkit.options import PixelOptions
 from shardkit.options.parsers import FieldForm
@@ -204,13 +204,22 @@ def survey(probes: Iterable[tuple[str, SourceSample]], options: PixelOptions) ->
             if value is None or any(known.form == "video" and not known.failure for known in infos):
                 continue
             try:
-                infos.append(_inspect(origin, name, plain(value), options))
+                infos.append(_as_indexed(origin, value) or _inspect(origin, name, plain(value), options))
             except BadSampleError as error:
                 failure = BadSampleError(str(located(error, origin, name, value)))
                 infos.append(ValueInfo(origin, "video" if isinstance(value, Video) else "file", failure=failure))
             except ShardkitError as error:
                 raise located(error, origin, name, value) from error
     return seen
+
+
+def _as_indexed(origin: str, value: Any) -> ValueInfo | None:
+    """What the index says of a stored array, which spares decoding it. None for any other value."""
+    if not isinstance(value, StoredValue) or value.field.is_video or codec_of(value.field).keeps_file:
+        return None
+    dtype = value.field.numpy_dtype
+    dtype = np.result_type(dtype, np.float32) if value.field.is_normalized else dtype
+    return ValueInfo(origin, "array", dtype, value.shape)
 
 
 def _inspect(origin: str, name: str, value: Any, options: PixelOptions) -> ValueInfo:
