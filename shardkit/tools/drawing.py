@@ -1,20 +1,25 @@
 """Drawing one sample for a contact sheet: its pictures, with masks and coordinates on them, and its caption."""
 
 import colorsys
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from shardkit.formats.index.index import column_name
-from shardkit.formats.roles import POINTS, Role
+from shardkit.formats.roles import BOXES, PER_BOX, POINTS, Role
 from shardkit.formats.schema import Field, role_of
 from shardkit.read.fetch import Fetcher
 from shardkit.read.locator import Selection, Window
+from shardkit.read.objects import leading_boxes, roles_of
 from shardkit.read.read_plan import ReadPlan
 from shardkit.read.stored import StoredDataset
 from shardkit.storage.ranges import ReadHints
@@ -35,6 +40,18 @@ _STRIP = 6
 _MASK_OPACITY = 0.4
 _POINT_RADIUS = 3
 _MOST_LABEL_VALUES = 8
+_NAME_HEIGHT, _LONGEST_NAME, _MOST_COLORS = 13, 24, 1 << 16
+_CLASS_FIELD = re.compile("label|categor|class|name", re.I)
+# Pillow's own font has few letters beyond ASCII, so one of the system's is tried first.
+_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf", "LiberationSans-Regular.ttf")
+
+
+@cache
+def font() -> Any:
+    for name in _FONTS:
+        with suppress(OSError, ImportError):
+            return ImageFont.truetype(name, 12)
+    return ImageFont.load_default(13)
 
 
 def displayed(field: Field, pictures: NDArray[Any]) -> tuple[NDArray[np.uint8], str]:
@@ -107,6 +124,12 @@ def _number(value: float) -> str:
     return f"{value:.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
 
 
+class BoxClass(NamedTuple):
+    id: int
+    """Chooses its colour."""
+    name: str
+
+
 @dataclass
 class Panel:
     """One picture on the sheet."""
@@ -137,7 +160,7 @@ def make_cell(dataset: StoredDataset, position: int) -> Cell:
     cell = Cell(position, dataset.locator.name_of(sample.records[0]), _label(sample))
     present = [field for field in picture_fields(dataset) if dataset.index.present(field, sample.records)[0]]
     images, masks = [field for field in present if field.is_image], [field for field in present if field.is_mask]
-    coordinates = [field for field in dataset.fields.values() if field.is_coordinates]
+    coordinates = [field for field in dataset.fields.values() if role_of(field).is_spatial and not field.is_grid]
     for picture in images:
         over = [mask for mask in masks if _size(sample, mask) == _size(sample, picture)]
         masks = [mask for mask in masks if mask not in over]
@@ -165,7 +188,8 @@ def _add_panels(
     ids = [_stack(sample, mask, layers) for mask in masks]
     cell.mask_ids.update(value for stack in ids for value in np.unique(stack).tolist() if value)
     title = lead.name if named else ""
-    marks = [(role_of(field), _read(sample, field)) for field in coordinates]
+    marks = [(field, values) for field in coordinates if (values := _read(sample, field)) is not None]
+    classes = _box_classes(sample) if marks else []
     for number, pixels in enumerate(pictures):
         plain = _fitted(pixels)
         overlays = [(mask.name, stack[number]) for mask, stack in zip(masks, ids, strict=True)]
@@ -175,12 +199,51 @@ def _add_panels(
         else:
             panels = [Panel(plain, title)] if image else []
             panels += [Panel(_with_masks(plain, [layer]), name) for name, layer in overlays]
-        for (role, values), color in zip(marks, cycle(POINT_COLORS)):
-            if values is not None:
-                per_layer = values.ndim == 3 and len(values) == size[0]
-                own = values[layers[number]] if layers is not None and per_layer else values
-                _draw_coordinates(panels[0].image, role, own, size[-2:], color)
+        layer = None if layers is None else layers[number]
+        panels[0].image = _marked(panels[0].image, sample, marks, classes, size, layer)
         cell.panels += panels
+
+
+def _marked(
+    image: Image.Image,
+    sample: Selection,
+    marks: list[tuple[Field, NDArray[Any]]],
+    classes: list[BoxClass],
+    size: tuple[int, ...],
+    layer: int | None,
+) -> Image.Image:
+    """A panel with instance masks, and over those coordinates, that refer to a picture of `size`."""
+    for planes in (values for entry, values in marks if role_of(entry).has_planes):
+        ids = [own.id for own in classes] or range(len(planes))
+        image = _with_masks(image, (plane * np.int32(own + 1) for plane, own in zip(planes, ids, strict=False)))
+    scale = np.array([image.width / size[-1], image.height / size[-2]])
+    leading = leading_boxes(roles_of(sample.stored.fields))
+    for (entry, values), color in zip([mark for mark in marks if mark[0].is_coordinates], cycle(POINT_COLORS)):
+        role = role_of(entry)
+        assert role.move is not None
+        is_per_layer = layer is not None and values.ndim == 3 and len(values) == size[0] and not role.is_per_box
+        scaled = role.move((values[layer] if is_per_layer else values).astype(float), lambda xy: xy * scale)
+        if entry.name == leading and classes:
+            _draw_named_boxes(image, scaled, classes)
+        else:
+            DRAWERS.get(role.name, _draw_dots)(image, role, scaled, color)
+    return image
+
+
+def _box_classes(sample: Selection) -> list[BoxClass]:
+    """The class of each box, from `box_labels` or else a per-box field with a like name. Empty if there is none."""
+    fields = [field for field in sample.stored.fields.values() if role_of(field) is PER_BOX]
+    fields = [field for field in fields if len(field.shape) < 2 and _CLASS_FIELD.search(field.name)]
+    chosen = min(fields, key=lambda field: field.name != "box_labels", default=None)
+    if chosen is None or (labels := _read(sample, chosen)) is None:
+        return []
+    names = dict(enumerate(sample.stored.classes or ())) if chosen.name == "box_labels" else {}
+    return [
+        BoxClass(label % _MOST_COLORS, names.get(label, str(label)))
+        if isinstance(label, int)
+        else BoxClass(crc32(ascii(label).encode()) % _MOST_COLORS, str(label))
+        for label in (labels if isinstance(labels, list) else labels.tolist())
+    ]
 
 
 def _size(sample: Selection, field: Field) -> tuple[int, ...]:
@@ -224,7 +287,7 @@ def _fitted(pixels: NDArray[np.uint8]) -> Image.Image:
     return Image.fromarray(pixels).resize((max(1, round(width * scale)), max(1, round(height * scale))), resample)
 
 
-def _with_masks(image: Image.Image, masks: list[NDArray[Any]]) -> Image.Image:
+def _with_masks(image: Image.Image, masks: Iterable[NDArray[Any]]) -> Image.Image:
     """The image with each mask id tinted in its colour and outlined. Id 0 stays clear."""
     pixels = np.array(image)
     for mask in masks:
@@ -239,22 +302,37 @@ def _with_masks(image: Image.Image, masks: list[NDArray[Any]]) -> Image.Image:
     return Image.fromarray(pixels)
 
 
-def _draw_coordinates(
-    image: Image.Image, role: Role, values: NDArray[Any], size: tuple[int, ...], color: Color
-) -> None:
-    """Draw coordinates that refer to a picture of `size` on its panel."""
-    assert role.move is not None
-    scale = np.array([image.width / size[1], image.height / size[0]])
-    DRAWERS.get(role.name, _draw_dots)(image, role, role.move(values.astype(float), lambda xy: xy * scale), color)
-
-
 def _draw_dots(image: Image.Image, role: Role, values: NDArray[Any], color: Color) -> None:
-    points, draw = role.pairs(values), ImageDraw.Draw(image)
+    shown = values[values[..., 2] != 0] if role.is_per_box else values  # A keypoint may be marked as not labelled.
+    points, draw = role.pairs(shown), ImageDraw.Draw(image)
     for x, y in points[((points >= 0) & (points <= image.size)).all(axis=1)].astype(int).tolist():
         draw.ellipse((x - _POINT_RADIUS, y - _POINT_RADIUS, x + _POINT_RADIUS, y + _POINT_RADIUS), color, "black")
 
 
-DRAWERS: dict[str, Callable[[Image.Image, Role, NDArray[Any], Color], None]] = {POINTS.name: _draw_dots}
+def _draw_boxes(image: Image.Image, role: Role, boxes: NDArray[Any], color: Color) -> None:
+    """Outline the pixels that each box covers."""
+    for left, top, right, bottom in np.rint(boxes).tolist():
+        ImageDraw.Draw(image).rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), None, color, 2)
+
+
+def _draw_named_boxes(image: Image.Image, boxes: NDArray[Any], classes: list[BoxClass]) -> None:
+    """Boxes in the colours of their classes, each with its name above its corner, or as near as there is room."""
+    draw = ImageDraw.Draw(image)
+    for box, own in zip(boxes, classes, strict=True):
+        _draw_boxes(image, BOXES, box[None], color_of(own.id + 1))
+    for (left, top, _, _), own in zip(np.rint(boxes).tolist(), classes, strict=True):
+        name = "".join(letter if letter.isprintable() else "?" for letter in own.name[:_LONGEST_NAME])
+        width = font().getlength(name) + 3
+        left, top = max(0, min(left, image.width - width)), max(0, top - _NAME_HEIGHT)
+        color = color_of(own.id + 1)
+        draw.rectangle((left, top, left + width, top + _NAME_HEIGHT), color)
+        draw.text((left + 2, top - 1), name, "black" if np.dot(color, (0.3, 0.6, 0.1)) > 110 else "white", font())
+
+
+DRAWERS: dict[str, Callable[[Image.Image, Role, NDArray[Any], Color], None]] = {
+    POINTS.name: _draw_dots,
+    BOXES.name: _draw_boxes,
+}
 """How each role of coordinates is drawn, from values in the panel's pixels. A role that has no entry gets dots."""
 
 

@@ -4,20 +4,18 @@ import io
 import os
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from shardkit.errors import DataError, UsageError, redact, whole_number
 from shardkit.formats.manifest import MANIFEST, read_manifest, splits_in
 from shardkit.read.stored import StoredDataset
 from shardkit.storage import open_store
 from shardkit.storage.urls import split_location
-from shardkit.tools.drawing import PANEL, Cell, Color, color_of, make_cell, picture_fields
+from shardkit.tools.drawing import PANEL, Cell, Color, color_of, font, make_cell, picture_fields
 
 PanelBox = tuple[int, int, int, int]
 COLUMNS = 6
@@ -25,8 +23,6 @@ _MARGIN, _GAP, _PANEL_GAP, _LINE = 16, 12, 3, 17
 _NARROWEST = 3 * PANEL
 _LONGEST_TEXT = 300
 _PAPER, _INK, _LABEL_INK, _FAINT_INK = (32, 33, 36), (235, 235, 235), (255, 214, 110), (160, 163, 168)
-# Pillow's own font has few letters beyond ASCII, so one of the system's is tried first.
-_FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf", "LiberationSans-Regular.ttf")
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 _LONGEST_JPEG_SIDE = 65500
 _MOST_SAMPLES = 500
@@ -89,8 +85,8 @@ def _draw_cell(sheet: Image.Image, draw: ImageDraw.ImageDraw, cell: Cell, boxes:
         sheet.paste(panel.image, (left, top))
         if panel.tag and panel.image.height > 2 * _LINE:
             tag = _shortened(panel.tag, right - left - 6)
-            draw.rectangle((left, top, left + _font().getlength(tag) + 5, top + _LINE - 1), _PAPER)
-            draw.text((left + 3, top), tag, _INK, _font())
+            draw.rectangle((left, top, left + font().getlength(tag) + 5, top + _LINE - 1), _PAPER)
+            draw.text((left + 3, top), tag, _INK, font())
     left, _, _, base = boxes[0]
     for number, (text, ink) in enumerate(_caption(cell)):
         _write(draw, text, left, base + _PANEL_GAP + number * _LINE, max(PANEL, boxes[-1][2] - left), ink)
@@ -111,26 +107,18 @@ def _draw_legend(draw: ImageDraw.ImageDraw, ids: list[int], top: int, width: int
 def _write(draw: ImageDraw.ImageDraw, text: str, left: int, top: int, width: int, ink: Color) -> int:
     """Write one line within `width`, and return how much of that it took."""
     text = _shortened(text, width)
-    draw.text((left, top), text, ink, _font())
-    return round(_font().getlength(text))
+    draw.text((left, top), text, ink, font())
+    return round(font().getlength(text))
 
 
 def _shortened(text: str, width: int) -> str:
     """The text cut to `width` pixels. Its middle is left out, because names differ at their ends."""
     text = "".join(letter if letter.isprintable() else "?" for letter in text)
     kept, shown = min(len(text), _LONGEST_TEXT), text
-    while kept > 1 and (len(shown) > _LONGEST_TEXT or _font().getlength(shown) > width):
+    while kept > 1 and (len(shown) > _LONGEST_TEXT or font().getlength(shown) > width):
         kept -= 1
         shown = f"{text[: kept // 2]}...{text[kept // 2 - kept :]}"
     return shown
-
-
-@cache
-def _font() -> Any:
-    for name in _FONTS:
-        with suppress(OSError, ImportError):
-            return ImageFont.truetype(name, 12)
-    return ImageFont.load_default(13)
 
 
 def preview(path: str | os.PathLike[str], out: str | os.PathLike[str], samples: int | None = None) -> dict[str, Any]:
