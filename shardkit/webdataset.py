@@ -8,12 +8,13 @@ import tarfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from shardkit.errors import DamagedError, DataError, UsageError, import_extra, storage_errors
-from shardkit.formats.codecs import codec_of, decode_value, untile
+from shardkit.formats.codecs import codec_of, decode_parts, decode_value, untile
 from shardkit.formats.schema import Field
 from shardkit.formats.tar import is_class_label, is_npy_value, member_stem
 from shardkit.loader.delivery import Conversions
@@ -153,13 +154,9 @@ class _Decoder:
 def _decoded(field: Field, parts: list[bytes], note: Any) -> Any:
     if field.kind not in ("array", "number"):
         return decode_value(field, parts[0])
-    codec = codec_of(field)
-    if codec.is_verbatim:
+    if codec_of(field).is_verbatim:
         array = np.load(io.BytesIO(parts[0]), allow_pickle=False)
         return untile(field, array, note["shape"]) if field.tile else array
-    if codec.decode_into is None:
-        raise ValueError(f"this shardkit does not know the encoding {codec.name!r}")
-    array = np.empty(note["shape"], field.numpy_dtype)
-    for part, out in zip(parts, array if field.is_video else [array], strict=True):
-        codec.decode_into(field, part, out)
-    return array
+    if field.tile:
+        parts = [parts[0][start:end] for start, end in pairwise(accumulate(note["tiles"], initial=0))]
+    return decode_parts(field, parts, note["shape"])

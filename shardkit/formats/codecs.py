@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from shardkit.formats.example import BYTES, EMPTY, Feature, numbers_of, parse_feature, parse_feature_list
 from shardkit.formats.npy import read_npy
 from shardkit.formats.schema import Field, tiled_shape
+from shardkit.kernels.compress import Spans, compress, decompress
 from shardkit.pixels.decode import open_picture
 from shardkit.pixels.jpeg import encode_jpeg
 from shardkit.pixels.normalize import cast
@@ -24,16 +25,18 @@ LARGEST_EXPANSION = 100_000
 
 @dataclass(frozen=True)
 class Codec:
-    """One way to store values. It works on one image, volume or video frame at a time."""
+    """One way to store values. It works on one *part* at a time: an array, a video's frame or a tile."""
 
     name: str
-    """As the manifest stores it, and as `--encode` takes it."""
+    """As the manifest stores it, and as `--encode` or `--compress` takes it."""
     suffix: str = ""
     """The extension of its tar members, where that is always the same."""
     encode: Callable[[NDArray[Any], int | None], Buffer] | None = None
-    """From pixels and `--quality` to bytes."""
+    """From values and `--quality`, or the level of `--compress`, to bytes."""
     decode_into: Callable[[Field, Buffer, NDArray[Any]], None] | None = None
     """Decodes into a contiguous array of the field's type and shape. Raises ValueError if the bytes do not fit it."""
+    decompress: Callable[[Spans, Spans, int], None] | None = None
+    """Turns many parts into their arrays' own bytes, given a value's size. Such a codec can stand in for `raw`."""
     decode_list: Callable[[Field, Buffer], list[Any]] | None = None
     """Reads a JSON or bytes field whose stored form is a list."""
     dtypes: tuple[str, ...] = ()
@@ -43,7 +46,7 @@ class Codec:
     is_lossless: bool = True
     """False for a codec that takes `--quality`."""
     is_verbatim: bool = False
-    """Whether the stored bytes are the array's own, so that they can be tiled, and read straight into a batch."""
+    """Whether the stored bytes are the array's own, so that they can be read straight into a batch."""
     keeps_file: bool = False
     """Whether the stored bytes are the source's image file, unchanged."""
     mask_codec: "Codec | None" = None
@@ -53,8 +56,13 @@ class Codec:
 
     @property
     def can_write(self) -> bool:
-        """Whether `--encode` offers it. The others describe shards that other programs wrote."""
-        return self.encode is not None or self.keeps_file
+        """Whether `--encode` offers it. The others compress, or describe shards that other programs wrote."""
+        return (self.encode is not None or self.keeps_file) and not self.decompress
+
+    @property
+    def holds_raw(self) -> bool:
+        """Whether it stores an array's own bytes, compressed or not. It then holds any array, and tiles."""
+        return self.is_verbatim or self.decompress is not None
 
     @property
     def holds_normalized(self) -> bool:
@@ -67,6 +75,15 @@ class Codec:
 
 def _decode_raw(field: Field, data: Buffer, out: NDArray[Any]) -> None:
     out[...] = np.frombuffer(data, field.numpy_dtype).reshape(out.shape)
+
+
+def _decode_zstd(field: Field, data: Buffer, out: NDArray[Any]) -> None:
+    decompress(_end_to_end(data, [len(data)]), _end_to_end(out.reshape(-1).view(np.uint8), [out.nbytes]), out.itemsize)
+
+
+def _end_to_end(data: Buffer | NDArray[np.uint8], lengths: Sequence[int]) -> Spans:
+    sizes = np.array(lengths, np.int64)
+    return Spans(np.frombuffer(data, np.uint8), np.cumsum(sizes) - sizes, sizes)
 
 
 def _decode_jpeg(field: Field, data: Buffer, out: NDArray[Any]) -> None:
@@ -151,6 +168,7 @@ JPEG = Codec(
     mask_codec=PNG,
 )
 ORIGINAL = Codec("original", decode_into=_decode_file, keeps_file=True, mask_codec=PNG)
+ZSTD = Codec("zstd", "zst", compress, _decode_zstd, decompress, format_version=2)
 
 NPY = "npy"
 """A whole npy file: big-endian, in Fortran order, or of a narrower type than the field's."""
@@ -170,7 +188,7 @@ _FOREIGN = (
     Codec(RECORD),
 )
 
-CODECS = {codec.name: codec for codec in (RAW, JPEG, PNG, ORIGINAL, *_FOREIGN)}
+CODECS = {codec.name: codec for codec in (RAW, JPEG, PNG, ORIGINAL, ZSTD, *_FOREIGN)}
 
 
 def codec_of(field: Field) -> Codec:
@@ -185,11 +203,42 @@ def decode_array(field: Field, data: Buffer, shape: Sequence[int]) -> NDArray[An
         return np.frombuffer(data, field.numpy_dtype).reshape(shape)
     if codec.decode_into is None:
         raise ValueError(f"this shardkit does not know the encoding {codec.name!r}")
-    if math.prod(shape) > (len(data) + 1000) * LARGEST_EXPANSION:
-        raise ValueError("its shape is impossible")
-    array = np.empty(shape, field.numpy_dtype)
+    array = _room_for(field, shape, len(data))
     codec.decode_into(field, data, array)
     return array
+
+
+def encode_parts(field: Field, array: NDArray[Any], setting: int | None = None) -> list[Buffer]:
+    """The stored bytes of an array or of one frame, or of each of its tiles. `setting` is a quality or a level."""
+    encode = codec_of(field).encode
+    assert encode is not None
+    return [encode(block, setting) for block in (split_tiles(field, array) if field.tile else [array])]
+
+
+def decode_parts(field: Field, parts: Sequence[Buffer], shape: Sequence[int]) -> NDArray[Any]:
+    """The whole array of this shape from all its parts, be they frames, tiles or only one. Raises ValueError."""
+    if not field.in_parts:
+        [data] = parts
+        return decode_array(field, data, shape)
+    codec, stored_shape = codec_of(field), tiled_shape(field, tuple(shape)) if field.tile else tuple(shape)
+    axes = field.spatial_axes if field.tile else 1
+    if len(parts) != math.prod(stored_shape[:axes]):
+        raise ValueError(f"its {len(parts)} parts do not fit the shape {tuple(shape)}")
+    lengths = [len(part) for part in parts]
+    blocks = _room_for(field, (len(parts), *stored_shape[axes:]), sum(lengths))
+    if codec.decompress:
+        targets = _end_to_end(blocks.reshape(-1).view(np.uint8), [blocks[:1].nbytes] * len(parts))
+        codec.decompress(_end_to_end(b"".join(parts), lengths), targets, blocks.itemsize)
+    else:
+        for part, block in zip(parts, blocks, strict=True):
+            block[...] = decode_array(field, part, block.shape)
+    return untile(field, blocks.reshape(stored_shape), shape) if field.tile else blocks
+
+
+def _room_for(field: Field, shape: Sequence[int], stored_size: int) -> NDArray[Any]:
+    if math.prod(shape) > (stored_size + 1000) * LARGEST_EXPANSION:
+        raise ValueError("its shape is impossible")
+    return np.empty(shape, field.numpy_dtype)
 
 
 def encode_text(text: str) -> bytes:
@@ -213,7 +262,7 @@ def decode_value(field: Field, data: Buffer) -> Any:
     return json.loads(bytes(data)) if field.kind == "json" else bytes(data)
 
 
-def split_tiles(field: Field, array: NDArray[Any]) -> Iterator[memoryview]:
+def split_tiles(field: Field, array: NDArray[Any]) -> Iterator[NDArray[Any]]:
     """The tiles of an array in C order, those at the edges filled up with zeros."""
     assert field.tile is not None
     count, shape = field.spatial_axes, tiled_shape(field, array.shape)
@@ -221,7 +270,7 @@ def split_tiles(field: Field, array: NDArray[Any]) -> Iterator[memoryview]:
         block = array[tuple(slice(at * field.tile, (at + 1) * field.tile) for at in corner)]
         if block.shape != shape[count:]:
             block = np.pad(block, [(0, full - size) for full, size in zip(shape[count:], block.shape, strict=True)])
-        yield bytes_of(block)
+        yield block
 
 
 def untile(field: Field, tiles: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:

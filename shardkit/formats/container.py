@@ -12,6 +12,7 @@ from shardkit.errors import UsageError
 from shardkit.formats.block import Block
 from shardkit.formats.codecs import codec_of
 from shardkit.formats.schema import Field
+from shardkit.formats.versions import list_fields
 from shardkit.kernels.gather import crc32c
 from shardkit.kernels.pack import Piece, pack
 from shardkit.storage.checksum import Buffer
@@ -178,7 +179,7 @@ class ShardWriter(ShardStream):
         start = self.size
         notes: dict[str, Any] = notes_of(self._fields, record)
         if not start:
-            notes[FIELDS_NOTE] = [field.to_json() for field in self._fields]
+            notes[FIELDS_NOTE] = list_fields(self._fields)
         placements = self._container.write_record(self, self._fields, record, notes)
         return Entry(record.row, record.name, start, self.size - start, record.values, placements, record.measures)
 
@@ -210,6 +211,8 @@ def notes_of(fields: Sequence[Field], record: Record) -> dict[str, dict[str, Any
         payload = record.payloads.get(field.name)
         if payload is not None and field.kind == "array" and (field.tile or not codec_of(field).is_verbatim):
             note["shape"] = [int(size) for size in payload.shape]
+            if field.tile and not codec_of(field).is_verbatim:
+                note["tiles"] = payload.lengths
         if (measures := record.measures.get(field.name)) is not None:
             note |= {key: np.asarray(value).tolist() for key, value in vars(measures).items() if value is not None}
         if note:

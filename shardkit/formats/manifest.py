@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardkit.errors import DamagedError, DataError, StorageError, storage_errors
-from shardkit.formats.codecs import codec_of
 from shardkit.formats.containers import CONTAINERS
-from shardkit.formats.schema import Field, fields_from_json, role_of
+from shardkit.formats.schema import Field, fields_from_json
+from shardkit.formats.versions import check_version, version_of
 from shardkit.kernels.gather import crc32c
 from shardkit.storage import open_store
 from shardkit.storage.store import Store
@@ -23,8 +23,6 @@ WORK_FOLDER = ".shardkit"
 """Where an unfinished conversion keeps its plan and its shards' indexes."""
 COMMIT = "commit.json"
 """In the work folder of a folder of splits: the manifests that replace theirs together. Readers obey it."""
-VERSION = 2
-"""The newest version of the format that is read."""
 
 _FIRST_LINE = b'{"checksum": "%08x",\n'
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
@@ -68,11 +66,6 @@ class Manifest:
     """Where samples are named by their numbers alone, those with which another source file begins."""
 
     @property
-    def version(self) -> int:
-        """The oldest version of the format that has every field's role and codec, so that most releases can read it."""
-        return max((max(role_of(one).format_version, codec_of(one).format_version) for one in self.fields), default=1)
-
-    @property
     def samples(self) -> int:
         return sum(shard.samples for shard in self.shards)
 
@@ -96,7 +89,7 @@ class Manifest:
         """The file's content. The keys are part of the format, so they are not derived from the attributes."""
         document = {
             "format": "shardkit",
-            "version": self.version,
+            "version": version_of(self.fields),
             "id": self.id,
             "samples": self.samples,
             "container": self.container,
@@ -190,12 +183,8 @@ def parse_manifest(data: bytes, path: str) -> Manifest:
             raise ValueError("it does not name shardkit's format")
         first_line, _, body = data.partition(b"\n")
         is_whole = first_line + b"\n" == _FIRST_LINE % crc32c(body)
-        if document["version"] > VERSION:
-            doubt = "" if is_whole else ", or restore the manifest if it is damaged"
-            raise DataError(
-                f"{path}: the dataset has format version {document['version']}, and this shardkit reads up to "
-                f"version {VERSION}. Upgrade shardkit{doubt}."
-            )
+        doubt = "" if is_whole else ", or restore the manifest if it is damaged"
+        check_version(document["version"], path, "dataset", doubt)
         if not is_whole:
             raise ValueError("it fails its checksum")
         return _from_document(document)

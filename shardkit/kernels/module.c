@@ -38,7 +38,7 @@ PyObject *finish_call(PyObject *result, const char *problem, Py_buffer *buffers,
 }
 
 #define KERNELS(each) \
-    each(use_level) each(gather) each(map_file) each(assemble) each(finish) \
+    each(use_level) each(gather) each(map_file) each(assemble) each(unshuffle) each(finish) \
     each(seed_streams) each(draw_uniform) each(draw_below) each(draw_orders) each(warp) each(colour) \
     each(affine) each(blur) each(erase) \
     each(pack) each(sum_bytes) each(look_up)

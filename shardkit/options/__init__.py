@@ -175,6 +175,9 @@ class PixelOptions(OptionSet):
     quality: int | None = _pixels(
         whole(1, 100), "Q", "Of --encode jpeg, 1 to 100. Default: 90.", for_role="image", rewrites=("image",))
     tile: int | None = _pixels(whole(1, 2**16), "N", "Store tiles of side N, which make patches cheap.")
+    compress: str | None = _shards(
+        parsers.compression, "zstd[:LEVEL]|none", "Compress raw arrays and masks without loss. Default level: 3.",
+        like="taken", in_bench=True)
     color: str | None = _pixels(
         choice(COLORS), "rgb|gray|keep", "Default: rgb for 8-bit images and video, else keep.",
         like="fixed", for_role="image")
@@ -197,6 +200,12 @@ class PixelOptions(OptionSet):
         count, "N", "Pixels in one image. Default: 250000000.", default=MAX_PIXELS, like="taken", append="fixed")
     full_decode: bool = _pixels(
         switch, help="Never decode a large JPEG at a reduced size.", default=False, implies_images=False)
+
+    @property
+    def level(self) -> int | None:
+        """The level of `--compress`, if it names one."""
+        level = (self.compress or "").partition(":")[2]
+        return int(level) if level else None
 
     @property
     def normalizes(self) -> bool:

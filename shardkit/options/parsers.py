@@ -71,6 +71,14 @@ def _numbers(value: Any, separators: str = ",") -> tuple[float, ...]:
     return numbers
 
 
+@_parser("Give zstd, zstd:LEVEL with a level from 1 to 22, or none")
+def compression(value: Any) -> str | None:
+    name, colon, level = _word(value).partition(":")
+    if colon:
+        return f"{name}:{_integer(level, 1, 22)}"
+    return None if name == "none" else name
+
+
 def _texts(value: Any) -> tuple[str, ...]:
     texts = tuple(map(str, _items(value)))
     _require(isinstance(value, Iterable) and texts and all(texts))

@@ -68,7 +68,7 @@ class Fetcher:
     def __init__(self, hints: ReadHints, checksums: bool = True) -> None:
         self.hints, self._checksums = hints, checksums
         self._readers: dict[int, RangeReader] = {}
-        self._scratch = {purpose: Scratch() for purpose in ("stored", "untransformed", "decoded")}
+        self._scratch = {purpose: Scratch() for purpose in ("compressed", "stored", "untransformed", "decoded")}
         self._local = threading.local()
         self._opening = threading.Lock()
         self._closed = False

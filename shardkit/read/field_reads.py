@@ -14,6 +14,7 @@ from shardkit.formats.codecs import LARGEST_EXPANSION, codec_of, decode_value
 from shardkit.formats.index.index import column_name, expand_runs
 from shardkit.formats.schema import Field, role_of
 from shardkit.kernels.assemble import BlockGrids, assemble
+from shardkit.kernels.compress import BadPartError, Spans
 from shardkit.kernels.gather import CHECKSUM, FILE, LENGTH, OFFSET
 from shardkit.read.fetch import Fetcher, Pieces
 from shardkit.read.locator import Selection, shifted_dtype
@@ -56,13 +57,14 @@ class FieldReads:
             self._origins = -(self._corners % np.maximum(self._blocks, 1) if field.in_parts else self._corners)
         self._plan_pieces(records)
         cut_in_time = window is not None and field.is_video and len(window.size) == 1
-        self.is_verbatim = self._codec.is_verbatim and not field.tile and (window is None or cut_in_time)
-        self.is_verbatim &= self._shifts is None
-        """Whether the stored bytes are the array's own, and so can be read straight into a batch."""
-        self._is_cut_raw = self._codec.is_verbatim and self._shifts is None
-        """Whether blocks need only be copied, which the kernel does."""
+        self._is_cut_raw = self._codec.holds_raw and self._shifts is None
+        """Whether fetched blocks need only be copied, which the kernel does."""
+        self._is_direct = self._is_cut_raw and not field.tile and (window is None or cut_in_time)
+        """Whether the fetched bytes are the array's own, and so can go straight into a batch."""
+        self.is_verbatim = self._is_direct and self._codec.is_verbatim
+        """Whether the stored bytes are, too, so that reading needs no temporary buffer."""
         is_plain = not (field.in_parts or field.optional or window or self._shifts is not None)
-        self._is_one_picture = is_plain and field.kind == "array" and not self._codec.is_verbatim
+        self._is_one_picture = is_plain and field.kind == "array" and not self._codec.holds_raw
         """Whether each sample is one piece that decodes to its whole array, which needs no arithmetic on blocks."""
         self._only_extent = field.shape if field.is_fixed and not field.optional and window is None else None
         """The extent of every sample, if the field alone fixes it."""
@@ -70,6 +72,13 @@ class FieldReads:
     @cached_property
     def stored_bytes(self) -> Int64s:
         """How many bytes each sample reads."""
+        if not self._codec.decompress:
+            return self.fetched_bytes
+        return np.diff(np.concatenate([[0], np.cumsum(self.pieces.ranges.lengths)])[self.bounds])
+
+    @cached_property
+    def fetched_bytes(self) -> Int64s:
+        """The same, but counted after decompression."""
         ends = self._read_before[self.bounds]
         return ends[1:] - ends[:-1]
 
@@ -79,9 +88,9 @@ class FieldReads:
             return
         if out.shape[1:] != self._only_extent:
             out[rows[~self.present[first:stop] | (self._extents[first:stop] != out.shape[1:]).any(axis=1)]] = 0
-        if self.is_verbatim:
+        if self._is_direct:
             starts = self._starts(first, stop, rows * out[:1].nbytes)
-            fetcher.fetch(self._pieces_of(first, stop), out.reshape(-1).view(np.uint8), starts)
+            self._fetch(fetcher, first, stop, out.reshape(-1).view(np.uint8), starts)
             return
         data, starts = self._fetch_packed(fetcher, first, stop, reuse=True)
         fetcher.clock.enter("decode")
@@ -99,9 +108,9 @@ class FieldReads:
         if stop <= first:
             return
         shapes = self.shapes[first:stop]
-        if self.is_verbatim and (shapes == self._extents[first:stop]).all():
+        if self._is_direct and (shapes == self._extents[first:stop]).all():
             bases = self._starts(first, stop, starts * out.itemsize)
-            fetcher.fetch(self._pieces_of(first, stop), out.view(np.uint8), bases)
+            self._fetch(fetcher, first, stop, out.view(np.uint8), bases)
             return
         spans = zip(starts.tolist(), shapes.tolist(), strict=True)
         targets = [out[start : start + math.prod(shape)].reshape(shape) for start, shape in spans]
@@ -139,7 +148,7 @@ class FieldReads:
                 raise self._undecodable(first, error) from error
         shape = self.shapes[sample].tolist()
         is_whole = shape == self._extents[sample].tolist()
-        if self.is_verbatim and is_whole:
+        if self._is_direct and is_whole:
             return own.view(self.field.numpy_dtype).reshape(shape)
         dtype = self.field.numpy_dtype if self._shifts is None else shifted_dtype(self.field)
         out = (np.empty if is_whole else np.zeros)(shape, dtype)
@@ -179,8 +188,11 @@ class FieldReads:
         table[:, FILE], table[:, OFFSET] = self._stored.shards_of(records)[owners], offsets
         table[:, LENGTH], table[:, CHECKSUM] = lengths, checksums
         self.pieces = Pieces(self._stored, table, records[owners])
-        self._read_before = np.concatenate([[0], np.cumsum(lengths)])
         self._check_pieces(owners)
+        if self._codec.decompress:
+            lengths = self._blocks.prod(axis=1)[owners] * field.numpy_dtype.itemsize
+        self._lengths, self._read_before = lengths, np.concatenate([[0], np.cumsum(lengths)])
+        """The size of each piece once it is fetched, which includes decompressing it, and their running sum."""
 
     def _plan_parts(self, records: Int64s) -> tuple[Int64s, Int64s]:
         """The sample that owns each needed frame or tile, and its row in the index."""
@@ -213,8 +225,21 @@ class FieldReads:
         if wrong.any() or (self.field.optional and self._full[~self.present].any()):
             raise self._index.damaged(f"it places {self.field.name!r} where it cannot be")
 
-    def _pieces_of(self, first: int, stop: int) -> Pieces:
-        return self.pieces.part(slice(self.bounds[first], self.bounds[stop]))
+    def _fetch(self, fetcher: Fetcher, first: int, stop: int, out: NDArray[np.uint8], starts: Int64s) -> None:
+        """Put each piece of some samples at its start in `out`, decompressed if it was compressed."""
+        chosen = slice(self.bounds[first], self.bounds[stop])
+        pieces = self.pieces.part(chosen)
+        if not self._codec.decompress:
+            fetcher.fetch(pieces, out, starts)
+            return
+        lengths = pieces.ranges.lengths
+        parts = Spans(fetcher.scratch("compressed", int(lengths.sum())), np.cumsum(lengths) - lengths, lengths)
+        fetcher.fetch(pieces, parts.data, parts.starts)
+        fetcher.clock.enter("decode")
+        try:
+            self._codec.decompress(parts, Spans(out, starts, self._lengths[chosen]), self.field.numpy_dtype.itemsize)
+        except BadPartError as error:
+            raise self._undecodable(chosen.start + error.number, error) from error
 
     def _starts(self, first: int, stop: int, bases: Int64s) -> Int64s:
         """Where each piece goes if every sample's pieces lie end to end from its base."""
@@ -226,11 +251,11 @@ class FieldReads:
 
     def _fetch_packed(self, fetcher: Fetcher, first: int, stop: int, reuse: bool) -> tuple[NDArray[np.uint8], Int64s]:
         """Read some samples into one buffer, and say where each piece starts in it."""
-        sizes = self.stored_bytes[first:stop] + -self.stored_bytes[first:stop] % _ALIGNMENT
+        sizes = self.fetched_bytes[first:stop] + -self.fetched_bytes[first:stop] % _ALIGNMENT
         total = int(sizes.sum())
         data = fetcher.scratch("stored", total) if reuse else np.empty(total, np.uint8)
         starts = self._starts(first, stop, np.cumsum(sizes) - sizes)
-        fetcher.fetch(self._pieces_of(first, stop), data, starts)
+        self._fetch(fetcher, first, stop, data, starts)
         return data, starts
 
     def _assemble(self, sample: int, data: NDArray[np.uint8], starts: Int64s, out: NDArray[Any]) -> None:
@@ -242,10 +267,10 @@ class FieldReads:
         origin = self._origins[sample].tolist()
         cuts = [_cuts(*axis) for axis in zip(origin, block, extent, strict=True)]
         boxes = product(*(inside for inside, _ in cuts)), product(*(part for _, part in cuts))
-        ranges = starts[: stop - first].tolist(), self.pieces.ranges.lengths[first:stop].tolist()
+        ranges = starts[: stop - first].tolist(), self._lengths[first:stop].tolist()
         for piece, (inside, part, start, length) in enumerate(zip(*boxes, *ranges, strict=True), first):
             target, stored = out[inside] if inside else out, data[start : start + length]
-            if self._codec.is_verbatim:
+            if self._codec.holds_raw:
                 whole = stored.view(self.field.numpy_dtype).reshape(block)
             elif target.size == math.prod(block) and target.flags.c_contiguous:
                 self._decode(piece, stored, target)

@@ -123,7 +123,8 @@ class Request:
     def changed_codecs(self, recorded: Mapping[str, Any]) -> list[str]:
         """A phrase for each library on which this request's stored bytes depend, and whose version has changed."""
         versions, pixels = codec_versions(), self.options.pixels
-        unused = () if pixels.resize or pixels.pad or self.options.job.transform else _RESIZERS
+        unused: tuple[str, ...] = () if pixels.resize or pixels.pad or self.options.job.transform else _RESIZERS
+        unused += () if "zstandard" in recorded else ("zstandard",)  # The first release compressed nothing.
         names = sorted({*recorded, *versions}.difference(unused))
         return [
             f"{name} was {recorded.get(name, 'absent')} and is now {versions.get(name, 'absent')}"

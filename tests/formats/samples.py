@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from shardkit.formats.codecs import encode_value, split_tiles
+from shardkit.formats.codecs import encode_parts, encode_value
 from shardkit.formats.container import Measures, Payload, Record, ShardWriter
 from shardkit.formats.containers import CONTAINERS
 from shardkit.formats.index.build import IndexBuilder, join_indexes
@@ -86,7 +86,7 @@ def record_of(row, fields=FIELDS):
             record.payloads[field.name] = Payload([encode_value(field, value)])
         else:
             blocks, encode = value if field.is_video else [value], png if field.encoding == "png" else bytes_of
-            parts = split_tiles(field, value) if field.tile else map(encode, blocks)
+            parts = encode_parts(field, value) if field.tile else map(encode, blocks)
             record.payloads[field.name] = Payload(parts, value.shape, "png")
         if field.role == "mask":
             record.measures[field.name] = Measures((30, 40), foreground=np.flatnonzero(value))

@@ -8,7 +8,7 @@ from PIL import Image
 
 import shardkit
 from shardkit.errors import BadSampleError, DataError, UsageError
-from shardkit.formats.codecs import CODECS, Codec, decode_array, split_tiles, untile
+from shardkit.formats.codecs import CODECS, Codec, decode_array, encode_parts, untile
 from shardkit.formats.schema import Field, tiled_shape
 from shardkit.pixels.normalize import IMAGENET
 from shardkit.torch import Loader
@@ -178,5 +178,5 @@ def test_the_command_line_offers_those_that_can_write(source, tmp_path):
 def test_tiles_are_put_back_together(axes, shape):
     field = Field("field", "array", "int16", shape, "image" if "c" in axes else "mask", axes, tile=4)
     array = np.arange(np.prod(shape), dtype=np.int16).reshape(shape)
-    tiles = decode_array(field, b"".join(split_tiles(field, array)), tiled_shape(field, shape))
+    tiles = decode_array(field, b"".join(encode_parts(field, array)), tiled_shape(field, shape))
     np.testing.assert_array_equal(untile(field, tiles, shape), array, strict=True)

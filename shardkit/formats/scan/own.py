@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from shardkit.formats.container import FIELDS_NOTE, Entry, Measures, Placement, 
 from shardkit.formats.example import BYTES, INTEGERS, Feature, numbers_of, parse_example
 from shardkit.formats.npy import MAX_HEADER, read_npy, read_npy_header
 from shardkit.formats.scan.stream import ShardInput
-from shardkit.formats.schema import Field, fields_from_json
+from shardkit.formats.schema import Field
 from shardkit.formats.tar import Group, Member, is_class_label, is_npy_value, member_stem, read_groups, read_members
 from shardkit.formats.tfrecord import Frame, read_frames
+from shardkit.formats.versions import listed_fields
 from shardkit.kernels.gather import crc32c
 from shardkit.storage.checksum import Buffer
 
@@ -43,7 +45,7 @@ def read_own_fields(stream: ShardInput, container: str) -> tuple[Field, ...] | N
     except MALFORMED:
         return None
     with malformed_samples(stream):
-        return fields_from_json(listed)
+        return listed_fields(listed, stream.path)
 
 
 def read_own_entries(
@@ -91,6 +93,8 @@ class _TarReader:
         field = self._owner(suffix)
         if field.inline:
             return read_npy(stream.read(member.size, what))
+        if field.tile and not codec_of(field).is_verbatim:  # The notes, which say where tiles end, come later.
+            return member.offset, stream.read(member.size, what)
         if field.kind != "array" or not codec_of(field).is_verbatim:
             return Placement((), [member.offset], [member.size], [stream.checksum_of(member.size, what)])
         head = stream.read(min(10, member.size), what)
@@ -113,6 +117,9 @@ class _TarReader:
             if field.inline:
                 values[field.name] = found
                 continue
+            if not isinstance(found, Placement):
+                offset, data = found
+                found = _placed((), data, _runs(0, len(data), notes[field.name]["tiles"]), offset)
             placement = placements.setdefault(field.name, Placement(found.shape, [], [], []))
             placement.offsets += found.offsets
             placement.lengths += found.lengths
@@ -144,17 +151,27 @@ def _tfrecord_entry(frame: Frame, fields: Sequence[Field]) -> Entry:
             shape = numbers_of(data, features[f"{field.name}/shape"]).tolist()
         if field.in_parts and codec_of(field).is_verbatim:
             [(start, end)] = runs
-            lengths = _part_lengths(field, tuple(shape), end - start)
-            runs = [(start + number * length, start + (number + 1) * length) for number, length in enumerate(lengths)]
-        placements[field.name] = Placement(
-            tuple(notes[field.name]["shape"] if field.tile else shape),
-            [frame.offset + start for start, _ in runs],
-            [end - start for start, end in runs],
-            [crc32c(memoryview(data)[start:end]) for start, end in runs],
-        )
+            runs = _runs(start, end, _part_lengths(field, tuple(shape), end - start))
+        elif field.tile:
+            [(start, end)] = runs
+            runs = _runs(start, end, notes[field.name]["tiles"])
+        placements[field.name] = _placed(notes[field.name]["shape"] if field.tile else shape, data, runs, frame.offset)
     row, name = int(_only_value(data, features["__key__"])), _only_value(data, features["__name__"])
     measures = _measures(fields, notes)
     return Entry(row, name.decode("utf-8", "surrogatepass"), frame.start, frame.size, values, placements, measures)
+
+
+def _runs(start: int, end: int, lengths: list[int]) -> list[tuple[int, int]]:
+    """Where each part begins and ends, if parts of these lengths fill `start` to `end`."""
+    if not all(type(length) is int and length > 0 for length in lengths) or sum(lengths) != end - start:
+        raise ValueError("an array does not divide into its frames or tiles")
+    return list(pairwise(accumulate(lengths, initial=start)))
+
+
+def _placed(shape: Sequence[int], data: Buffer, runs: Sequence[tuple[int, int]], offset: int) -> Placement:
+    """The placement of parts of `data`, which lies at `offset` in its shard."""
+    checksums = [crc32c(memoryview(data)[start:end]) for start, end in runs]
+    return Placement(tuple(shape), [offset + start for start, _ in runs], [end - at for at, end in runs], checksums)
 
 
 def _inline_value(field: Field, data: Buffer, feature: Feature) -> Any:

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError, DataError, storage_errors
-from shardkit.formats.codecs import codec_of, decode_array, decode_value, untile
+from shardkit.formats.codecs import codec_of, decode_array, decode_parts, decode_value
 from shardkit.formats.container import Measures
 from shardkit.formats.scan.shards import open_shard
-from shardkit.formats.schema import Field, tiled_shape
+from shardkit.formats.schema import Field
 from shardkit.kernels.gather import crc32c
 from shardkit.sources.samples import ImageFile, Video
 from shardkit.sources.shards.paths import Location
@@ -138,19 +138,21 @@ class StoredValue:
             return _StoredVideo(self)
         if field.is_video:
             return np.stack([self.decoded(part, self.shape[1:]) for part in self.parts()])
-        data = b"".join(self.parts())
-        if keeps_file:
-            return ImageFile(self.shard.path, data)
         if field.tile:
-            return untile(field, self.decoded(data, tiled_shape(field, self.shape)), self.shape)
-        return self.decoded(data, self.shape)
+            return self.decoded(list(self.parts()), self.shape)
+        data = b"".join(self.parts())
+        return ImageFile(self.shard.path, data) if keeps_file else self.decoded(data, self.shape)
 
-    def decoded(self, data: bytes, shape: tuple[int, ...]) -> Any:
+    def decoded(self, data: bytes | list[bytes], shape: tuple[int, ...]) -> Any:
+        """A value or a frame from its bytes, or an array from those of its tiles."""
         field = self.field
         try:
-            if field.kind != "array":
+            if isinstance(data, list):
+                array = decode_parts(field, data, shape)
+            elif field.kind == "array":
+                array = decode_array(field, data, shape)
+            else:
                 return data if field.kind == "bytes" else decode_value(field, data)
-            array = decode_array(field, data, shape)
         except (ValueError, RecursionError, DataError) as error:
             raise BadSampleError(f"the stored {field.name!r} cannot be decoded ({error}). Leave it out.") from error
         return before_normalization(field, array, self.whole_type)

@@ -14,7 +14,7 @@ from shardkit.errors import storage_errors
 from shardkit.formats.codecs import codec_of, decode_array, encode_value
 from shardkit.formats.container import Entry, Payload, Record
 from shardkit.formats.index.index import entries_at
-from shardkit.formats.schema import Field
+from shardkit.formats.schema import Field, tiled_shape
 from shardkit.parallel.executor import TaskState
 from shardkit.read.stored import StoredDataset
 from shardkit.sources.samples import Samples, SourceSample
@@ -148,9 +148,28 @@ class _CompareTask(SampleTask[list[list[str] | Skip]]):
             for part, offset, length in zip(payload.parts(), placement.offsets, placement.lengths, strict=True):
                 file.seek(offset)
                 ours, theirs = bytes(part), file.read(length)
-                if ours != theirs and not (self.allow_rounding and _look_alike(field, ours, theirs, placement.shape)):
+                if ours == theirs or _decompress_alike(field, ours, theirs, placement.shape):
+                    continue
+                if not (self.allow_rounding and _look_alike(field, ours, theirs, placement.shape)):
                     return False
         return True
+
+
+def _decoded(field: Field, data: bytes, shape: tuple[int, ...]) -> NDArray[Any]:
+    """One part of an array of this shape."""
+    if field.tile:
+        return decode_array(field, data, tiled_shape(field, shape)[field.spatial_axes :])
+    return decode_array(field, data, shape[1:] if field.is_video else shape)
+
+
+def _decompress_alike(field: Field, ours: bytes, theirs: bytes, shape: tuple[int, ...]) -> bool:
+    """Whether two parts hold the same values. Each level and version of a compressor writes other bytes."""
+    if not codec_of(field).decompress:
+        return False
+    try:
+        return _decoded(field, ours, shape).tobytes() == _decoded(field, theirs, shape).tobytes()
+    except ValueError:  # The shard is damaged.
+        return False
 
 
 def _look_alike(field: Field, ours: bytes, theirs: bytes, shape: tuple[int, ...]) -> bool:
@@ -160,8 +179,7 @@ def _look_alike(field: Field, ours: bytes, theirs: bytes, shape: tuple[int, ...]
         return False
 
     def pixels(data: bytes) -> NDArray[Any]:
-        part = (-1,) if codec.is_verbatim else shape[1:] if field.is_video else shape
-        return np.nan_to_num(decode_array(field, data, part).astype(np.float64))
+        return np.nan_to_num(_decoded(field, data, shape).astype(np.float64))
 
     try:
         stored = pixels(theirs)

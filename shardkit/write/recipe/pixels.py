@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError, DataError
-from shardkit.formats.codecs import Codec, codec_of, decode_array, split_tiles
+from shardkit.formats.codecs import Codec, codec_of, decode_array, encode_parts
 from shardkit.formats.container import Measures, Payload
 from shardkit.formats.schema import Field, Normalization
 from shardkit.options import PixelOptions, option_names
@@ -58,6 +58,8 @@ class PixelSteps:
     @cached_property
     def _is_rewritten(self) -> bool:
         """Whether an option changes this field's stored bytes, even in a source that stores it the same way."""
+        if self._codec.decompress and self.options.level:
+            return True
         return bool(self.options.given(option_names(lambda option: self.field.role in option.rewrites)))
 
     def store(self, value: Any, spool: Callable[[], IO[bytes]]) -> StoredPixels:
@@ -295,13 +297,11 @@ class PixelSteps:
         if field.is_normalized:
             pixels = self._normalized(pixels)
         gaps, pixels = getattr(pixels, "mask", None), np.ascontiguousarray(pixels)
-        if field.tile:
-            return list(split_tiles(field, pixels)), codec.suffix, found
-        data = codec.encode(pixels, self.options.quality)
+        parts = encode_parts(field, pixels, self.options.level if codec.decompress else self.options.quality)
         if not codec.is_lossless:  # The statistics describe what a reader will get.
-            decoded = decode_array(field, data, pixels.shape)
+            decoded = decode_array(field, parts[0], pixels.shape)
             found = self._moments(decoded if gaps is None else np.ma.MaskedArray(decoded, gaps))
-        return [data], codec.suffix, found
+        return parts, codec.suffix, found
 
     @property
     def _window(self) -> tuple[float, float] | None:

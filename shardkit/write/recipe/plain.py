@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError, DataError
-from shardkit.formats.codecs import encode_text
+from shardkit.formats.codecs import codec_of, encode_parts, encode_text
 from shardkit.formats.container import Payload, Record
 from shardkit.formats.roles import Role
 from shardkit.formats.schema import Field, role_of
 from shardkit.pixels.geometry import ResolvedGeometry
 from shardkit.pixels.normalize import cast
-from shardkit.storage.checksum import bytes_of
 from shardkit.write.recipe.values import ValueInfo, array_of, describe, json_text
 
 _MOST_INLINE_BYTES = 1024
@@ -58,8 +57,8 @@ def infer_coordinates(name: str, role: Role, infos: Sequence[ValueInfo], moved: 
     return Field(name, "array", dtype.name, (None,) * max(len(info.shape) for info in arrays), role=role.name)
 
 
-def store_plain(field: Field, value: Any, record: Record) -> None:
-    """Check a value against its field and put it in the record."""
+def store_plain(field: Field, value: Any, record: Record, level: int | None = None) -> None:
+    """Check a value against its field and put it in the record. `level` is that of `--compress`."""
     if field.kind == "number":
         record.values[field.name] = _number(field, value)
     elif field.kind == "array":
@@ -67,7 +66,9 @@ def store_plain(field: Field, value: Any, record: Record) -> None:
         if field.inline:
             record.values[field.name] = array.astype(field.numpy_dtype)
         else:
-            record.payloads[field.name] = Payload([bytes_of(array)], array.shape)
+            record.payloads[field.name] = Payload(
+                encode_parts(field, array, level), array.shape, codec_of(field).suffix
+            )
     elif field.kind == "json" and isinstance(value, list | dict | str | int | float | np.generic):
         text = json_text(value)
         if field.inline:

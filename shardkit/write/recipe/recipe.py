@@ -39,6 +39,8 @@ from shardkit.write.recipe.scans import is_grid_affine, moved_affine, unaligned_
 from shardkit.write.recipe.storage import (
     carried_field,
     check_storage,
+    compressed,
+    compression_notices,
     infer_image,
     infer_mask,
     pixels_to_match,
@@ -47,7 +49,7 @@ from shardkit.write.recipe.storage import (
 )
 from shardkit.write.recipe.values import Pixels, ValueInfo, forms_in, located, named_in, plain, survey, without_named
 
-_CODEC_PACKAGES = ("numpy", "pillow", "pillow-simd", "simplejpeg", "tifffile", "pillow-heif", "av")
+_CODEC_PACKAGES = ("numpy", "pillow", "pillow-simd", "simplejpeg", "tifffile", "pillow-heif", "av", "zstandard")
 
 
 class _Copied(StoredPixels):
@@ -199,7 +201,7 @@ class Recipe:
         spool: Callable[[], IO[bytes]],
     ) -> None:
         if field.role is None:
-            store_plain(field, value, record)
+            store_plain(field, value, record, self.options.level)
         elif field.is_coordinates:
             store_coordinates(field, value, self._shared_layout(field, pictures), record)
         elif field.name not in self.steps:
@@ -317,6 +319,7 @@ def infer_recipe(
         fields = tuple(_with_constants_of(field, earlier) for field in fields)
         waiting = False
     notices = (*unaligned_notices(probes), *object_notices(options, fields, probes, geometry_of(options).axes > 0))
+    notices += tuple(compression_notices(fields, options))
     return Recipe(options, fields, source_pixels, waiting, notices=notices)
 
 
@@ -378,7 +381,7 @@ def _infer_fields(
             fields.append(infer_plain(name, usable[name], declared.get(name)))
         if name in seen and seen[name].form == "video" and _times_name(name) not in names and name not in stored:
             fields.append(Field(_times_name(name), "array", "float64", (None,)))
-    return tuple(fields), source_pixels
+    return tuple(compressed(field, options) for field in fields), source_pixels
 
 
 def _check_names(names: Sequence[str]) -> None:

@@ -20,6 +20,10 @@ from shardkit.write.recipe.values import ValueInfo, named_in
 
 def check_storage(options: PixelOptions) -> None:
     """Refuse options that contradict the tables of codecs and roles. It needs no sample, so call it first."""
+    if options.encode in (compressors := [name for name, codec in CODECS.items() if codec.decompress]):
+        raise UsageError(f"{options.encode} compresses any raw array. Use --compress {options.encode}, not --encode.")
+    if options.compress:
+        check_choice("--compress", options.compress.partition(":")[0], [*compressors, "none"])
     check_choice("--encode", options.encode, [name for name, codec in CODECS.items() if codec.can_write])
     codec = CODECS[options.encode]
     named = [name for name, _ in named_in(options)]
@@ -28,7 +32,7 @@ def check_storage(options: PixelOptions) -> None:
         raise UsageError(f"{repeated[0]!r} is named twice in {', '.join(flags)} and {last}. Give it one role.")
     if options.quality is not None and codec.is_lossless:
         raise UsageError("--quality is for JPEG. Add --encode jpeg, or leave it out.")
-    if options.tile and not codec.is_verbatim:
+    if options.tile and not codec.holds_raw:
         raise UsageError(f"--tile stores raw pixels, so it excludes --encode {codec.name}. Choose one.")
     if codec.keeps_file and (others := options.given(option_names(lambda option: option.part_of == "geometry"))):
         raise UsageError(
@@ -80,10 +84,30 @@ def infer_mask(name: str, role: Role, infos: Sequence[ValueInfo], source: Source
     untouched = all(seen.has_files for seen in infos) and not options.mask_map
     codec = CODECS[options.encode]
     if not (codec.keeps_file and untouched and (axes != "thw" or infos[0].form == "video")):
-        codec = codec.mask_codec or codec
+        codec = RAW if options.compress else codec.mask_codec or codec
         if not (codec.is_lossless and codec.holds(dtype.name) and (codec.holds_volumes or "d" not in axes)):
             codec = RAW
     return Field(name, "array", dtype.name, size, role=role.name, axes=axes, encoding=codec.name, tile=options.tile)
+
+
+def compressed(field: Field, options: PixelOptions) -> Field:
+    """The field with the codec of `--compress` if that applies to it, or raw if the option is not given."""
+    if not _is_compressible(field):
+        return field
+    return replace(field, encoding=options.compress.partition(":")[0] if options.compress else RAW.name)
+
+
+def _is_compressible(field: Field) -> bool:
+    """Whether `--compress` decides how it is stored. Coordinates, affines and frame times are too small to gain."""
+    is_small = field.inline or field.role or field.name == "affine" or field.name.endswith(("_affine", "_times"))
+    is_plain = field.kind == "array" and not is_small
+    return (field.is_grid or is_plain) and codec_of(field).holds_raw
+
+
+def compression_notices(fields: Sequence[Field], options: PixelOptions) -> list[str]:
+    if not options.compress or any(map(_is_compressible, fields)):
+        return []
+    return ["--compress has no effect here: it is for raw arrays and masks, and no field is one."]
 
 
 def _axes_and_size(name: str, source: SourcePixels, options: PixelOptions) -> tuple[str, tuple[int | None, ...]]:
@@ -157,6 +181,9 @@ def _check_fill(name: str, dtype: np.dtype[Any], channels: int, options: PixelOp
 def carried_options(options: PixelOptions, given: Mapping[str, Any], listing: Listing) -> PixelOptions:
     """The options for converting shards again: pixels stay stored as they are, unless an option asks otherwise."""
     declared = [field for split in listing.splits.values() for field in split.declared.values()]
+    packed = [field.encoding for field in declared if codec_of(field).decompress and _is_compressible(field)]
+    if packed and "compress" not in given:
+        options = replace(options, compress=packed[0])
     stored = [field for field in declared if field.is_image or (not field.role and codec_of(field).keeps_file)]
     stored = stored or [field for field in declared if field.is_mask]
     if not (ways := {(field.encoding, field.tile) for field in stored}):
@@ -168,8 +195,8 @@ def carried_options(options: PixelOptions, given: Mapping[str, Any], listing: Li
     codec, asked = codec_of(stored[0]), CODECS[options.encode]
     if len(ways) > 1 or options.tile or (given.get("encode") and not asked.keeps_file):
         return options
-    if codec.is_verbatim:
-        return replace(options, tile=stored[0].tile) if asked.is_verbatim else options
+    if codec.holds_raw:
+        return replace(options, tile=stored[0].tile) if asked.holds_raw else options
     if codec.keeps_file:
         is_possible = not (geometry_of(options).axes or options.dtype or given.get("transform"))
     else:
@@ -227,7 +254,8 @@ def without_carried(options: PixelOptions, dropped: Sequence[Field], kept: Seque
     """The options less those that `carried_options` may have set for images and masks that a transform then dropped."""
     if dropped and not any(field.is_image for field in kept):
         options = replace(options, color=None) if any(field.color or field.is_video for field in dropped) else options
-        if not kept and (options.encode, options.tile) in {(field.encoding, field.tile) for field in dropped}:
+        ways = {(RAW.name if codec_of(field).holds_raw else field.encoding, field.tile) for field in dropped}
+        if not kept and (options.encode, options.tile) in ways:
             options = replace(options, encode=RAW.name, tile=None)
     return options
 
