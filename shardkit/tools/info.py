@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from shardkit.errors import printable
-from shardkit.formats.codecs import codec_of
+from shardkit.formats.codecs import ZSTD, codec_of
 from shardkit.formats.manifest import MANIFEST, Manifest, read_manifest, splits_in
 from shardkit.formats.schema import Field
 from shardkit.formats.tar import is_class_label, is_npy_value, member_stem
@@ -32,6 +32,25 @@ _TENSORFLOW_TYPES = {
     *("float16", "float32", "float64", "complex64", "complex128"),
 }
 _SIGNED = {"uint32": "int32", "uint64": "int64"}
+_UNZSTD = """\
+def unzstd(parts, note, dtype, tile=0, axes=0):
+    shape, values = note["shape"], []
+    if tile:  # Tiles lie end to end.
+        parts = map(io.BytesIO(parts[0]).read, note["tiles"])
+        shape = [-(-side // tile) for side in shape[:axes]] + [tile] * axes + shape[axes:]
+    for part in parts:
+        shuffled = part.startswith(b"P*M\\x18")
+        data = np.frombuffer(zstandard.decompress(part[8:] if shuffled else part), np.uint8)
+        values.append(data.reshape(np.dtype(dtype).itemsize, -1).T.ravel() if shuffled else data)
+    return np.concatenate(values).view(dtype).reshape(shape)
+"""
+_UNZSTD_TENSOR = """\
+def unzstd_tensor(example, name, rank, dtype, *tiling):
+    def run(parts, notes):
+        return unzstd(parts, json.loads(notes)[name], dtype, *tiling) if len(parts) else np.zeros([0] * rank, dtype)
+
+    return tf.ensure_shape(tf.numpy_function(run, [example[name], example["__notes__"]], dtype), [None] * rank)
+"""
 _WEBDATASET = "dataset = wds.WebDataset(shards, shardshuffle=False, empty_check=False).decode().map(fields)"
 _WEBDATASET_BY_STAGES = """\
 def opened(shards):  # wds.WebDataset would take the folder's name for a URL, and misread it.
@@ -67,7 +86,15 @@ def _shards_line(store: Store, manifest: Manifest) -> str:
 
 
 def _stays_bytes(field: Field) -> bool:
-    return not codec_of(field).is_verbatim and field.encoding not in _PICTURE_DECODERS
+    return not (codec_of(field).is_verbatim or _is_zstd(field) or field.encoding in _PICTURE_DECODERS)
+
+
+def _is_zstd(field: Field) -> bool:
+    return codec_of(field) is ZSTD
+
+
+def _zstd_arguments(field: Field) -> str:
+    return f"{field.dtype!r}, {field.tile}, {field.spatial_axes}" if field.tile else repr(field.dtype)
 
 
 def _remark(field: Field) -> str:
@@ -87,11 +114,18 @@ def _remark(field: Field) -> str:
 
 def _webdataset_lines(shards: str, fields: tuple[Field, ...]) -> Iterator[str]:
     decodes = any(field.encoding in _PICTURE_DECODERS for field in fields)
+    decompresses = any(map(_is_zstd, fields))
+    if decodes or decompresses:
+        yield "import io\nimport numpy as np"
     if decodes:
-        yield "import io\nimport numpy as np\nfrom PIL import Image"
+        yield "from PIL import Image"
+    if decompresses:
+        yield "import zstandard"
     yield f"import webdataset as wds\n\n{shards}\n"
     if decodes:
         yield "def pixels(data):\n    return np.atleast_3d(Image.open(io.BytesIO(data)))\n"
+    if decompresses:
+        yield _UNZSTD
     if any(_stays_bytes(field) or (field.is_video and not codec_of(field).is_verbatim) for field in fields):
         yield "def files(sample, stem):"
         yield "    return [value for key, value in sample.items() if key.startswith(stem) and type(value) is bytes]\n"
@@ -109,6 +143,10 @@ def _tar_value(field: Field) -> tuple[str, str]:
         key = "cls"
     elif is_npy_value(field) and codec.is_verbatim:
         key = stem + "npy"
+    elif _is_zstd(field):
+        key, note = stem + codec.suffix, f"sample['json']['__notes__'][{field.name!r}]"
+        parts = f"files(sample, {stem!r})" if field.is_video else f"[sample[{key!r}]]"
+        return f"unzstd({parts}, {note}, {_zstd_arguments(field)})", parts if field.is_video else f"{key!r} in sample"
     elif field.kind == "array" and field.is_video:
         frames = f"files(sample, {stem!r})"
         return f"np.stack([pixels(frame) for frame in {frames}])" if decodable else frames, frames
@@ -126,10 +164,16 @@ def _tar_value(field: Field) -> tuple[str, str]:
 
 
 def _tensorflow_lines(shards: str, fields: tuple[Field, ...]) -> Iterator[str]:
+    if decompresses := any(map(_is_zstd, fields)):
+        yield "import io\nimport json\nimport numpy as np\nimport zstandard"
     yield f"import tensorflow as tf\n\n{shards}\n"
+    if decompresses:
+        yield from (_UNZSTD, _UNZSTD_TENSOR)
     if any(field.optional for field in fields):
         yield "# A field that a sample lacks comes out empty."
     yield "features = {"
+    if decompresses:
+        yield "    '__notes__': tf.io.FixedLenFeature([], tf.string, '{}'),"
     for field in fields:
         for name, feature in _features(field):
             yield f"    {name!r}: tf.io.{feature},"
@@ -143,22 +187,29 @@ def _is_integer(field: Field) -> bool:
     return field.kind == "number" and field.numpy_dtype.kind in "biu"
 
 
+def _has_tensor_type(field: Field) -> bool:
+    return field.dtype in _TENSORFLOW_TYPES or field.dtype in _SIGNED
+
+
+def _stored_rank(field: Field) -> int:
+    return len(field.shape) + (field.spatial_axes if field.tile else 0)
+
+
 def _is_raw(field: Field) -> bool:
     """Whether `tf.io.decode_raw` reads it."""
-    typed = field.dtype in _TENSORFLOW_TYPES or field.dtype in _SIGNED
-    return field.kind in ("array", "number") and codec_of(field).is_verbatim and typed and not _is_integer(field)
+    return codec_of(field).is_verbatim and _has_tensor_type(field) and not _is_integer(field)
 
 
 def _features(field: Field) -> Iterator[tuple[str, str]]:
     if _is_integer(field):
         yield field.name, "RaggedFeature(tf.int64)" if field.optional else "FixedLenFeature([], tf.int64)"
-    elif field.is_video and not codec_of(field).is_verbatim:
+    elif _is_zstd(field) or (field.is_video and not codec_of(field).is_verbatim):
         yield field.name, "RaggedFeature(tf.string)"
     else:
         default = ", ''" if field.optional else ""
         yield field.name, f"FixedLenFeature([], tf.string{default})"
     if _is_raw(field) and field.kind == "array":
-        axes = len(field.shape) + (field.spatial_axes if field.tile else 0)
+        axes = _stored_rank(field)
         yield f"{field.name}/shape", f"FixedLenFeature([{axes}], tf.int64{f', {[0] * axes}' if field.optional else ''})"
 
 
@@ -172,6 +223,8 @@ def _tensorflow_value(field: Field) -> str:
         if field.kind == "number":
             return value if field.optional else f"{value}[0]"
         return f"tf.reshape({value}, example[{field.name + '/shape'!r}])"
+    if _is_zstd(field) and _has_tensor_type(field):
+        return f"unzstd_tensor(example, {field.name!r}, {_stored_rank(field)}, {_zstd_arguments(field)})"
     if (decoder := _PICTURE_DECODERS.get(field.encoding)) is None:
         return value
     if field.is_video:

@@ -71,12 +71,13 @@ def sample_of(number, encode):
     return sample if encode == "original" else {**sample, "video": Clip()}
 
 
-@pytest.mark.parametrize("encode", ["raw", "png", "jpeg", "original"])
+@pytest.mark.parametrize("encode", ["raw", "png", "jpeg", "original", "zstd"])
 @pytest.mark.parametrize("container", ["tar", "tfrecord"])
 def test_the_printed_code_reads_every_field(tmp_path, container, encode):
     out, source = tmp_path / "it's out", [sample_of(number, encode) for number in range(4)]
     images = "image" if encode == "original" else "image,video"
     options = {"format": container, "encode": encode, "image": images, "shuffle": False, "backend": "sequential"}
+    options |= {"encode": "raw", "compress": "zstd"} if encode == "zstd" else {}
     convert(source[:3], out, **options)
     convert(source, out, append=True, shards=2, **options)
     code = textwrap.dedent(run("info", out).out.split("without shardkit:\n")[1])
