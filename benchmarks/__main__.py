@@ -22,6 +22,7 @@ def main() -> int:
     options = parser.parse_args()
     data = options.data.resolve() / "smoke" if options.smoke else options.data.resolve()
     setting = Setting(data, options.photos and options.photos.resolve(), options.smoke)
+    setting = replace(setting, scans=options.scans and options.scans.resolve())
     known = all_benchmarks(setting)
     if unknown := [name for name in options.names if name not in known]:
         parser.error(f"there is no benchmark {unknown[0]!r}. Choose from {', '.join(known)}.")
@@ -56,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     add("names", nargs="*", metavar="NAME", help="the benchmarks to run (default: all)")
     add("--data", type=Path, default=ROOT / "build" / "bench", help="a folder on the disk to measure")
     add("--photos", type=Path, help="a folder of ImageNet-sized JPEGs, needed until the data is prepared")
+    add("--scans", type=Path, help="a folder of NIfTI scans in images/ and masks/, likewise")
     add("--only", metavar="A,B", help="only contenders whose names contain one of these; not saved")
     add("--condition", choices=[COLD, CACHED], help="only this condition; not saved")
     add("--targets", action="store_true", help="only the contenders and conditions that targets need; not saved")

@@ -18,6 +18,7 @@ METRICS = {
     "samples_per_s": Metric("Samples/s", lambda got: got["samples"] / got["seconds"], max),
     "mb_per_s": Metric("MB/s", lambda got: got["bytes"] / got["seconds"] / 1e6, max),
     "file_mb_per_s": Metric("MB/s of files", lambda got: got["file_bytes"] * got["share"] / got["seconds"] / 1e6, max),
+    "file_mb": Metric("MB of files", lambda got: got["file_bytes"] / 1e6),
     "seconds": Metric("Seconds", itemgetter("seconds")),
     "ms_per_sample": Metric("ms a sample", lambda got: got["seconds"] / got["samples"] * 1e3),
     "cpu_per_gb": Metric("CPU s/GB", lambda got: got["cpu_seconds"] / got["bytes"] * 1e9),

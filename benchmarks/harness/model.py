@@ -38,6 +38,7 @@ class Setting:
     data: Path
     photos: Path | None
     smoke: bool
+    scans: Path | None = None
 
     def scaled(self, full: int, smoke: int) -> int:
         return smoke if self.smoke else full
