@@ -3,18 +3,21 @@
 torchrun --nproc-per-node 2 examples/frame_folders_accelerate.py
 """
 
+import math
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-from accelerate import Accelerator
-from accelerate.utils import broadcast_object_list, gather_object, set_seed
+from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.utils import broadcast_object_list, set_seed
 from PIL import Image
 from torch import nn
 
 import shardkit
 from shardkit.torch import Loader
+
+EPOCHS = 8
 
 
 def write_frames(root):
@@ -51,29 +54,38 @@ def main(accelerator, work):
         shardkit.convert(work / "frames", work / "out", frames=True, resize=8, normalize="auto")
     accelerator.wait_for_everyone()
 
-    model = MotionClassifier()
-    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 2e-2))
     # A Loader splits itself over the ranks, so it needs no `prepare`.
     chunks = Loader(shardkit.open(work / "out/train").clips(16), 4, shuffle=True, device=accelerator.device)
-    for _ in range(5):
+    model = MotionClassifier()
+    optimizer = torch.optim.Adam(model.parameters(), 3e-2)
+    steps = EPOCHS * math.ceil(len(chunks) / accelerator.gradient_accumulation_steps)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, steps)
+    model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+    for _ in range(EPOCHS):
         for batch in chunks:
-            scores = model(batch["video"], batch["video_length"])
-            optimizer.zero_grad()
-            accelerator.backward(nn.functional.cross_entropy(scores, batch["label"]))
-            optimizer.step()
+            with accelerator.accumulate(model):
+                scores = model(batch["video"], batch["video_length"])
+                accelerator.backward(nn.functional.cross_entropy(scores, batch["label"]))
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+    accelerator.print(f"planned steps: {steps}\nscheduler steps: {scheduler.scheduler.last_epoch}")
 
     hits = []
     with torch.no_grad():
-        for batch in Loader(work / "out/test", 4, device=accelerator.device):
+        for batch in Loader(work / "out/test", 4, even_batches=True, device=accelerator.device):
             is_right = model(batch["video"], batch["video_length"]).argmax(1) == batch["label"]
-            hits += is_right[batch["__index__"] >= 0].tolist()
-    hits = gather_object(hits)
+            hits += accelerator.gather_for_metrics(is_right).tolist()
     accelerator.print(f"ranks: {accelerator.num_processes}\ntest videos: {len(hits)}")
     accelerator.print(f"test accuracy: {np.mean(hits):.3f}")
 
 
 if __name__ == "__main__":
-    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    # The scheduler then moves once for each optimiser step, and not once for each rank.
+    config = DataLoaderConfiguration(split_batches=True)
+    accelerator = Accelerator(
+        cpu=not torch.cuda.is_available(), gradient_accumulation_steps=2, dataloader_config=config
+    )
     with TemporaryDirectory() as work:
         main(accelerator, Path(broadcast_object_list([work])[0]))  # All ranks use the first one's folder.
     accelerator.end_training()

@@ -38,7 +38,7 @@ _HOMES = {
     "mix": "read.stored",
     "open": "read.stored",
 }
-_SUBMODULES = {"tensorflow", "torch", "transforms", "webdataset"}
+_SUBMODULES = {"tensorflow", "torch", "transformers", "transforms", "webdataset"}
 
 
 def __getattr__(name: str) -> Any:

@@ -70,7 +70,7 @@ def missing_extras(folder):
         (folder / name).write_bytes(b"PAR1" * 100)
         assert f"'{extra}' extra" in run("convert", folder / name, folder / "none", status=1)
     assert "'s3' extra" in run("info", "s3://bucket/dataset", status=1)
-    for extra in ("torch", "tensorflow", "webdataset"):
+    for extra in ("torch", "transformers", "tensorflow", "webdataset"):
         try:
             import_module(f"shardkit.{extra}").dataset(folder / "tar", *[4][: extra == "tensorflow"])
         except ImportError as error:

@@ -48,7 +48,8 @@ def blocks_of(page):
 GIVEN = {
     "criterion(": "model = tiny_model(); criterion = torch.nn.CrossEntropyLoss()",
     "init_process_group()": "checkpoint = {'loader': Loader('out/train', 256, shuffle=True).state_dict()}",
-    "Accelerator()": "from accelerate import Accelerator; model = tiny_model(); optimizer = sgd(model)",
+    "Accelerator(": "model = tiny_model(); optimizer = sgd(model); checkpoint = None",
+    "TrainingArguments(": "from tests.torch.trainers import tiny_vit; model = tiny_vit(size=16); checkpoint = None",
     "trainer.fit(": "trainer, module = lightning_parts(); checkpoint = None",
     "model.fit(": "model = keras_model()",
     "strategy.": "import tensorflow as tf; strategy = tf.distribute.get_strategy()",
@@ -227,7 +228,7 @@ def test_help_has_examples_and_groups(name):
 
 def assert_listed(name, value, text):
     is_error = inspect.isclass(value) and issubclass(value, Exception)
-    if not callable(value) or is_error or value is shardkit.Dataset:
+    if not callable(value) or is_error or value is shardkit.Dataset or name == "Trainer":
         assert f"`{name}`" in text
     else:
         parameters = [part for part in inspect.signature(value).parameters.values() if part.name != "self"]
@@ -235,7 +236,7 @@ def assert_listed(name, value, text):
         assert f"`{name}({', '.join(arguments)})`" in text
 
 
-@pytest.mark.parametrize("suffix", ["", ".torch", ".transforms", ".tensorflow", ".webdataset"])
+@pytest.mark.parametrize("suffix", ["", ".torch", ".transforms", ".transformers", ".tensorflow", ".webdataset"])
 def test_api_reference_lists_every_name_and_argument(suffix):
     module = import_module(f"shardkit{suffix}")
     text = section("api.md", module.__name__)

@@ -26,6 +26,9 @@ def python(tmp_path):
     settings = {
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_OFFLINE": "1",
+        "JAX_PLATFORMS": "cpu",
         "KERAS_HOME": str(tmp_path / "keras"),
         "OMP_NUM_THREADS": "1",
         "TMPDIR": temporary.name,
@@ -113,7 +116,18 @@ def test_segmentation_keras(python):
 def test_frame_folders_accelerate(python):
     out = python(EXAMPLES / "frame_folders_accelerate.py", ranks=2)
     assert (printed("ranks", out), printed("test videos", out)) == (2, 14)
+    assert printed("scheduler steps", out) == printed("planned steps", out)
     assert printed("test accuracy", out) > 0.9
+
+
+def test_photos_transformers(python):
+    out = python(EXAMPLES / "photos_transformers.py")
+    assert printed("test images", out) == 37
+    assert printed("test accuracy", out) > 0.9
+
+
+def test_photos_jax(python):
+    assert printed("test accuracy", python(EXAMPLES / "photos_jax.py")) > 0.9
 
 
 def test_long_videos(python):

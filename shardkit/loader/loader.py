@@ -6,7 +6,7 @@ import os
 import pickle
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -140,7 +140,7 @@ class Loader:
         this = self._pass = self._new_pass(own_steps, len(numbers), rank)
         self._open_passes += 1
         try:
-            with closing(this.batches()) as batches:
+            with self._watching(this, replace(steps, start=start.slot)), closing(this.batches()) as batches:
                 # No local name holds a batch, so its memory is free as soon as the consumer drops it.
                 yield from map(partial(self._note_progress, this, start, self._restarts), batches)
         except GeneratorExit:
@@ -202,6 +202,16 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state, with any world and batch size."""
         self._move_to(self._order.cursor(state))
+
+    def _for_gathering(self, in_source_order: bool) -> Self:
+        """A Loader over the same samples with even batches and a cursor of its own. It shares the transforms."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _pass=None, _open_passes=0, _idle_workers=None, _even_batches=True)
+        if in_source_order:
+            twin._order, twin.drop_last = Order(self.dataset, False, self._seed), False
+            twin._reading, twin._resident = replace(self._reading, reads_runs=False), None
+        twin._move_to(Cursor())
+        return twin
 
     def _move_to(self, cursor: Cursor) -> None:
         self._start = self._cursor = cursor
@@ -298,6 +308,10 @@ class Loader:
     def _current_delivery(self) -> Delivery:
         """The Delivery for the pass that is about to begin."""
         return self.delivery
+
+    def _watching(self, this: Pass, steps: Steps) -> AbstractContextManager[None]:
+        """A block that lasts as long as a pass over these steps."""
+        return nullcontext()
 
     def _process_group(self) -> tuple[int, int] | None:
         """The rank and world size that the framework knows of, if any."""

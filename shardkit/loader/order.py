@@ -41,7 +41,7 @@ class Steps:
     drop_last: bool = False
     start: int = 0
     even: bool = False
-    """Whether fillers give all ranks' last batches one size."""
+    """Whether fillers give all ranks' last batches one size. In the ranks' order, they follow all samples."""
 
     def __len__(self) -> int:
         whole, tail = divmod(self.samples - self.start, self.world_size * self.batch_size)
@@ -65,14 +65,18 @@ class Steps:
         return min(self.samples, self.start + (step + 1) * stride)
 
     def slots(self, step: int, rank: int) -> range:
-        """A rank's slots in a step. Empty only where fewer slots are left than ranks."""
+        """A rank's slots in a step. Empty only where the ranks before it have taken all."""
+        if self.even:
+            return range((filled := self.filled(step, rank)).start, min(filled.stop, self.samples))
         return even_share(range(self.end_of(step - 1), self.end_of(step)), rank, self.world_size)
 
-    def filled(self, step: int, slots: range) -> range:
+    def filled(self, step: int, rank: int) -> range:
         """A rank's slots and then those of its fillers, which may lie past the epoch's end."""
-        if not slots:
-            return range(self.samples - 1, self.samples)
-        return range(slots.start, slots.start + len(self.slots(step, 0))) if self.even else slots
+        if not self.even:
+            return self.slots(step, rank) or range(self.samples - 1, self.samples)
+        first = self.end_of(step - 1)
+        size = -(-(self.end_of(step) - first) // self.world_size)
+        return range(first + rank * size, first + (rank + 1) * size)
 
 
 class BlockLayout(NamedTuple):
@@ -230,7 +234,10 @@ class Order:
         for first in range(0, count, at_once):
             numbers = range(first, min(count, first + at_once))
             own = [steps.slots(number, rank) for number in numbers]
-            filled = list(map(steps.filled, numbers, own))
+            filled = [
+                slots if len(slots) == steps.batch_size else steps.filled(number, rank)
+                for number, slots in zip(numbers, own, strict=True)
+            ]
             joined = np.minimum(_joined(filled), steps.samples - 1)
             records = self._records(cursor, joined) if self.reads_runs else None
             positions = self._drawn(cursor, joined) if records is None else self._dataset.locator.positions_of(records)
@@ -295,7 +302,7 @@ class Order:
 
 
 def _joined(ranges: list[range]) -> Int64s:
-    starts, stops = np.array([(slots.start, slots.stop) for slots in ranges], np.int64).reshape(-1, 2).T
+    starts, stops = np.array([(slots.start, slots.start + len(slots)) for slots in ranges], np.int64).reshape(-1, 2).T
     return expand_runs(starts, stops - starts)
 
 

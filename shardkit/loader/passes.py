@@ -89,6 +89,7 @@ class Pass:
         transformer: BatchTransformer | None = None,
     ) -> None:
         """`loading` is how many seconds the loop has already waited, for resident data."""
+        self.latest: Step | None = None
         self.cursor = Cursor()
         """How far the run has come with the latest batch."""
         self._reading, self._count, self._delivery, self._workers = reading, count, delivery, workers
@@ -149,7 +150,7 @@ class Pass:
         self.delivered += 1
         self._samples += len(step.slots)
         self._bytes += bytes_read
-        self.cursor = step.after
+        self.latest, self.cursor = step, step.after
         if self.is_finished:  # Trainers that count batches never ask for one more, so the pass ends here.
             self._source.close()
         return batch

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,7 +11,10 @@ from shardkit.errors import UsageError
 from shardkit.loader import loader
 from shardkit.loader.delivery import Delivery
 from shardkit.loader.options import torch_process_group
+from shardkit.loader.order import Steps
+from shardkit.loader.passes import Pass
 from shardkit.read.dataset import Dataset
+from shardkit.torch.accelerate import shown_to_accelerate
 from shardkit.torch.cuda import CudaUploader, available_device, parse_device
 from shardkit.torch.tensors import TensorDelivery
 
@@ -48,6 +52,9 @@ class Loader(loader.Loader):
         if not (isinstance(self.delivery, TensorDelivery) and self.delivery.device == device):
             self.delivery = (CudaUploader if device.type == "cuda" else TensorDelivery)(self._conversions, device)
         return self.delivery
+
+    def _watching(self, this: Pass, steps: Steps) -> AbstractContextManager[None]:
+        return shown_to_accelerate(this, steps)
 
     def _process_group(self) -> tuple[int, int] | None:
         return torch_process_group()

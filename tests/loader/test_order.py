@@ -78,7 +78,8 @@ def test_fillers_end_the_last_batches_and_give_them_one_size(opened, shard_count
     *whole, last = (np.stack([batch["__index__"] for batch in ranks]) for ranks in steps)
     assert len(steps) == len(loaders[0]) and all(step.shape == layout for step in whole)
     assert sorted(np.concatenate([*whole, last[last >= 0]], axis=None)) == list(range(len(dataset)))
-    assert (last[:, :-1] >= 0).all() and (last < 0).sum() < world_size
+    is_filler = (last < 0).ravel().tolist()
+    assert is_filler == sorted(is_filler) and sum(is_filler) < world_size
     for batch in steps[-1]:
         assert ((batch["x"][:, 0] == batch["__index__"]) | (batch["__index__"] == -1)).all()
 

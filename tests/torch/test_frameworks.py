@@ -9,6 +9,7 @@ import pytest
 
 from tests.datasets import write_numbered
 from tests.torch.helpers import output_of, start_python
+from tests.torch.trainers import EVALUATED, write_pictures
 from tests.torch.training import BATCH_SIZE, EPOCHS
 
 SHARDS = {"uneven": [10, 10, 3], "single": [17]}  # With 17, the last two steps must share what is left.
@@ -24,6 +25,7 @@ def launch(tmp_path_factory):
         root = tmp_path_factory.mktemp(launcher)
         for name, counts in SHARDS.items():
             write_numbered(root / "data" / name, counts)
+        write_pictures(root / "pictures")
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = str(free.getsockname()[1])
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "random"}
@@ -81,3 +83,34 @@ def test_arguments_override_a_process_group_and_contradicting_variables_are_refu
         assert results["rules"]["alone"] == list(range(23))
         message = f"group says rank {rank} of 2, but the environment says RANK={rank}, WORLD_SIZE=3"
         assert message in results["rules"]["contradicted"]
+
+
+def test_accelerate_accumulates_and_schedules_as_with_a_dataloader(launch):
+    for results in launch("torchrun"):
+        ours, theirs = (results["accumulated"][name] for name in ("loader", "dataloader"))
+        assert ours["syncs"] == theirs["syncs"] == [False, True, False, True, True] * 2
+        assert ours["rates"] == pytest.approx(theirs["rates"]) and ours["rates"][-1] == 0 < ours["rates"][-2]
+        assert ours["weights"] == pytest.approx(theirs["weights"], abs=1e-6)
+        assert ours["gathered"] == [list(range(count)) for count in EVALUATED]
+        for stop in (5, 7):
+            resumed = results["accumulated"][str(stop)]
+            assert (resumed["rates"], resumed["weights"]) == (ours["rates"][stop:], ours["weights"])
+
+
+def test_the_trainer_trains_as_with_a_dataloader(launch):
+    for results in launch("torchrun"):
+        ours, theirs = (results["trainer"][name] for name in ("loader", "dataloader"))
+        assert ours["rates"] == theirs["rates"] and len(ours["rates"]) == 6
+        assert ours["weights"] == pytest.approx(theirs["weights"], abs=1e-6)
+
+
+@pytest.mark.parametrize("step", [2, 3, 4])  # An epoch is three steps.
+def test_the_trainer_resumes_to_the_same_weights(launch, step):
+    for results in launch("torchrun"):
+        assert results["trainer-resumed"][str(step)] == results["trainer-resumed"]["0"]
+
+
+def test_the_trainer_evaluates_and_predicts_each_sample_once(launch):
+    for results in launch("torchrun"):
+        evaluated = results["trainer-evaluated"]
+        assert evaluated["found"] == pytest.approx(evaluated["expected"], abs=1e-5)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from shardkit import UsageError
 from shardkit.torch import Loader
+from tests.torch import trainers
 
 EPOCHS, BATCH_SIZE = 3, 4
 
@@ -149,6 +150,8 @@ def main(launcher, root):
             dist.barrier()
             for stop in stops(make_loader(path)):
                 runs[stop] = train(path, root / name, stop)
+    if launcher == "torchrun":
+        results |= trainers.run_all(root)
     if launcher == "lightning":
         results["after-epoch"] = with_lightning(root / "data" / "uneven", root / "lightning-uneven", "epoch-0")
     (root / f"rank-{dist.get_rank()}.json").write_text(json.dumps(results))
