@@ -68,7 +68,7 @@ def smoothed(planes: NDArray[Any]) -> NDArray[Any]:
 
 def equalized(plane: NDArray[Any]) -> NDArray[Any]:
     """Levels from 0 to 255, spread so that each is about as common as any other."""
-    counts = np.bincount(plane.ravel())
+    counts = np.bincount(plane.ravel(), minlength=1)
     step = (plane.size - counts[-1]) // 255
     return np.minimum((counts.cumsum() - counts + step // 2) // step, 255)[plane] if step else plane
 

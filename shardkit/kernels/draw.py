@@ -35,9 +35,10 @@ class Draws:
         rows = zip(self._generators, limits.tolist(), strict=True)
         return np.array([[rng.integers(limit) for limit in row] for rng, row in rows], np.int64).reshape(limits.shape)
 
-    def orders(self, count: int) -> NDArray[np.int64]:
-        """`rng.permutation(count)`."""
-        orders = [rng.permutation(count) for rng in self._generators]
+    def orders(self, count: int, chosen: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
+        """`rng.permutation(count)` from the `chosen` streams, by default from all."""
+        generators = self._generators if chosen is None else [self._generators[at] for at in chosen.tolist()]
+        orders = [rng.permutation(count) for rng in generators]
         return np.array(orders, np.int64).reshape(len(orders), count)
 
     @contextmanager
@@ -67,9 +68,12 @@ class _CompiledDraws(Draws):
         kernels.compiled.draw_below(self._streams, numbers)
         return numbers
 
-    def orders(self, count: int) -> NDArray[np.int64]:
-        orders = np.empty((len(self._streams), count), np.int64)
-        kernels.compiled.draw_orders(self._streams, orders)
+    def orders(self, count: int, chosen: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
+        rows = slice(None) if chosen is None else chosen
+        streams = self._streams[rows]
+        orders = np.empty((len(streams), count), np.int64)
+        kernels.compiled.draw_orders(streams, orders)
+        self._streams[rows] = streams
         return orders
 
     @contextmanager
@@ -85,6 +89,28 @@ class _CompiledDraws(Draws):
         state, increment = after["state"]["state"], after["state"]["inc"]
         halves = state >> 64, state & _LOW, increment >> 64, increment & _LOW
         self._streams[at] = *halves, after["has_uint32"], after["uinteger"]
+
+
+class SomeDraws(Draws):
+    """Draws from only the streams that are `in_use`. The others stay where they are, and give the lowest result."""
+
+    def __init__(self, draws: Draws, in_use: NDArray[np.bool_]) -> None:
+        self._draws, self._in_use = draws, in_use
+
+    def uniform(self, count: int, chosen: NDArray[np.int64] | None = None) -> NDArray[np.float64]:
+        chosen = np.arange(len(self._in_use)) if chosen is None else chosen
+        numbers, in_use = np.zeros((len(chosen), count)), self._in_use[chosen]
+        numbers[in_use] = self._draws.uniform(count, chosen[in_use])
+        return numbers
+
+    def below(self, limits: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._draws.below(np.where(self._in_use[:, None], limits, 1))  # A limit of 1 draws nothing.
+
+    def orders(self, count: int, chosen: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
+        chosen = np.arange(len(self._in_use)) if chosen is None else chosen
+        orders, in_use = np.tile(np.arange(count), (len(chosen), 1)), self._in_use[chosen]
+        orders[in_use] = self._draws.orders(count, chosen[in_use])
+        return orders
 
 
 def seeded_draws(key: int, slots: NDArray[np.int64]) -> Draws:

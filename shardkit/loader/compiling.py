@@ -18,6 +18,7 @@ from shardkit.transforms.base import as_run
 from shardkit.transforms.coordinates import moved_dtype
 from shardkit.transforms.layers import FieldShapes, Layer
 from shardkit.transforms.plan import DEPTH, TransformPlan
+from shardkit.transforms.strong.erasing import normalized_later
 
 
 def compiled_plan(stored: ReadPlan, steps: Sequence[Step], transformer: Transformer) -> ReadPlan | None:
@@ -36,7 +37,8 @@ def compiled_plan(stored: ReadPlan, steps: Sequence[Step], transformer: Transfor
             return None
     forms = {name: FieldShapes(field.numpy_dtype, stored.shapes(name)) for name, field in moving.items()}
     try:
-        plan = run.plan(forms, stored.fields, transformer.draws(steps))
+        with normalized_later(transformer.pending):
+            plan = run.plan(forms, stored.fields, transformer.draws(steps))
     except UsageError:
         return None  # One by one, the error comes in its own batch's turn, after the good batches.
     if plan.is_volume and np.ptp(plan.sizes[:, DEPTH]) and any(moving[name].shape[0] for name in plan.layers):

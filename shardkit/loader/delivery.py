@@ -147,7 +147,7 @@ class Conversions:
         if self._dtype == "stored":
             return None
         if field.is_image:
-            constants = self._pending(field, dtype, shape[-1])
+            constants = self.pending(field, dtype, shape[-1])
             if constants is None and not field.is_normalized and self._dtype is None:
                 return None
             return Conversion(self._dtype or "float32", constants)
@@ -163,8 +163,10 @@ class Conversions:
         how = self.of(field, dtype, shape)
         return None if how is None else Conversion(how.dtype, how.normalization, channel_axis(field))
 
-    def _pending(self, field: Field, dtype: np.dtype[Any], channels: int | None) -> Normalization | None:
+    def pending(self, field: Field, dtype: np.dtype[Any], channels: int | None) -> Normalization | None:
         """The normalisation that is still to be applied to an image field."""
+        if self._dtype == "stored":
+            return None
         if self._given is not None:
             constants = replace(scaling_of(field), mean=self._given[0], std=self._given[1])
         elif field.normalization is not None and field.normalization.deferred and self._applies_deferred:

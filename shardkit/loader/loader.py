@@ -106,10 +106,10 @@ class Loader:
         """Such a Loader may have been given only its worker's part, so splitting it further could lose samples."""
         self._order = Order(self.dataset, shuffle, seed, weights)
         chosen = self.dataset.locator.chosen_fields(fields)
-        transformer = None if transform is None else Transformer(transform, seed)
-        self._reading = ReadSettings(self.dataset, chosen, transformer, io, self._order.reads_runs)
         dtype_name = dtype if dtype is None or dtype == "stored" else self._float_name(dtype)
         self._conversions = Conversions(chosen, normalize, dtype_name, ragged)
+        transformer = None if transform is None else Transformer(transform, seed, self._conversions.pending)
+        self._reading = ReadSettings(self.dataset, chosen, transformer, io, self._order.reads_runs)
         self.delivery = self._new_delivery()
         """Kept from pass to pass, with its buffers."""
         self._idle_workers: Workers | None = None

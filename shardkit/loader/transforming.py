@@ -22,6 +22,7 @@ from shardkit.read.permutation import derive_key
 from shardkit.read.read_plan import ReadPlan
 from shardkit.read.sample import Sample
 from shardkit.transforms.base import Run, segments
+from shardkit.transforms.strong.erasing import Pending, normalized_later
 
 Transform = Callable[[Sample, np.random.Generator], Mapping[str, Any]]
 
@@ -29,8 +30,10 @@ Transform = Callable[[Sample, np.random.Generator], Mapping[str, Any]]
 class Transformer:
     """The user's transform, its seed, and how large its results have been, for the memory budget."""
 
-    def __init__(self, transform: Transform, seed: int) -> None:
+    def __init__(self, transform: Transform, seed: int, pending: Pending) -> None:
         self.transform, self.seed = transform, seed
+        self.pending = pending
+        """Gives the normalisation that follows the transform."""
         self.growth: float | None = None
         """The most bytes that a batch has held for each decoded byte, once one is finished."""
 
@@ -76,10 +79,13 @@ class TransformedJob(BatchJob):
                 samples = self._apply(segment, samples, draws, first)
             else:
                 samples = self._call_each(segment, samples, draws, first)
-        for number, result in enumerate(samples, first):
-            self._fetcher.clock.enter("convert")
-            fields = getattr(result, "fields", None) or self._plan.fields
-            self._samples[number] = {name: self._accept(name, value, fields, number) for name, value in result.items()}
+        with normalized_later(self._transformer.pending):
+            for number, result in enumerate(samples, first):
+                self._fetcher.clock.enter("convert")
+                fields = getattr(result, "fields", None) or self._plan.fields
+                self._samples[number] = {
+                    name: self._accept(name, value, fields, number) for name, value in result.items()
+                }
 
     def _apply(self, run: Run, samples: Iterable[Any], draws: Draws, first: int) -> Iterator[Any]:
         clock = self._fetcher.clock

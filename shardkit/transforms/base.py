@@ -36,14 +36,17 @@ class Run:
     """Consecutive built-in transforms, planned together."""
 
     def __init__(self, steps: Sequence[BuiltIn]) -> None:
-        self._steps, self._owner = steps, type(steps[0]).__name__
+        self._steps, self._owner = steps, _name_of(steps[0])
 
     def plan(self, forms: Mapping[str, FieldShapes], fields: Mapping[str, Field], draws: Draws) -> TransformPlan:
         plan = TransformPlan(forms, fields, draws, self._owner)
-        for step in self._steps:
-            plan.owner = type(step).__name__
-            step.extend(plan)
+        self.extend(plan)
         return plan
+
+    def extend(self, plan: TransformPlan) -> None:
+        for step in self._steps:
+            plan.owner = _name_of(step)
+            step.extend(plan)
 
     def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         return next(self._changed([sample], [moving_values(sample, self._owner)], Draws([rng])))
@@ -91,6 +94,10 @@ class Run:
                 for result, moved in zip(results, each, strict=True):
                     result[name] = moved
             yield from map(plan.coordinates.settled, results)
+
+
+def _name_of(step: BuiltIn) -> str:
+    return next(kind.__name__ for kind in type(step).__mro__ if not kind.__name__.startswith("_"))
 
 
 def _kinds(sample: dict[str, Any], values: dict[str, Array]) -> object:

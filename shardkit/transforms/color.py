@@ -1,4 +1,4 @@
-"""Random changes of brightness, contrast, saturation and hue."""
+"""Random changes of colour and tone."""
 
 import math
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ from numbers import Real
 import numpy as np
 
 from shardkit.errors import UsageError
-from shardkit.kernels.colour import CHANGES, JITTERS, STEP, colour
+from shardkit.kernels.colour import CHANGES, JITTERS, STEP, colour, equalized, smoothed
 from shardkit.kernels.images import Images
-from shardkit.transforms.base import BuiltIn, checked_range
+from shardkit.transforms.base import BuiltIn, check_probability, checked_range
 from shardkit.transforms.layers import Array, Layer
 from shardkit.transforms.plan import TransformPlan
 
 Strength = float | tuple[float, float]
+_NOTHING = CHANGES.index("nothing")
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _OVERSHOOT = 0.75  # Resizing floats can carry them past 0 and 1: by rounding, and at sharp edges by much more.
 
@@ -41,19 +42,55 @@ class ColorJitter(BuiltIn):
 
     def extend(self, plan: TransformPlan) -> None:
         changes, low, high = np.reshape(self._ranges, (-1, 3)).T
-        steps = np.empty((len(plan.sizes), len(changes)), STEP)
-        steps["change"], steps["amount"] = changes, low + (high - low) * plan.draws.uniform(len(changes))
-        for layer in plan.layers.values():
-            if not layer.is_mask:
-                _check_layer(layer, changes)
-        plan.add(_Jitter(np.take_along_axis(steps, plan.draws.orders(len(changes)), axis=1)))
+        check_colours(plan, any_channels=bool((changes == CHANGES.index("brightness")).all()))
+        amounts, orders = low + (high - low) * plan.draws.uniform(len(changes)), plan.draws.orders(len(changes))
+        change_colours(plan, changes[orders], np.take_along_axis(amounts, orders, axis=1))
+
+
+@dataclass(frozen=True)
+class RandomGrayscale(BuiltIn):
+    """With probability `p`, put the luma into all three channels."""
+
+    p: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_probability(self.p)
+
+    def extend(self, plan: TransformPlan) -> None:
+        check_colours(plan)
+        is_grey = plan.draws.uniform(1) < self.p
+        change_colours(plan, np.where(is_grey, CHANGES.index("saturation"), _NOTHING), np.zeros(is_grey.shape))
+
+
+def check_colours(plan: TransformPlan, any_channels: bool = False) -> None:
+    """Refuse images whose colours mean nothing, whichever samples and changes are drawn."""
+    for layer in (layer for layer in plan.layers.values() if not layer.is_mask):
+        if layer.field is not None and layer.field.is_normalized:
+            raise UsageError(
+                f"{plan.owner} cannot change {layer.name!r}: its pixels are already normalised. Convert with "
+                "--dtype uint8 or --encode jpeg, and the Loader will normalise them after the transform."
+            )
+        if layer.channels not in (1, 3) and not any_channels:
+            raise UsageError(
+                f"{plan.owner} needs grey or RGB, and {layer.name!r} has {layer.channels} channels. "
+                "Convert with --color rgb, or use ColorJitter with brightness alone."
+            )
+        if layer.dtype.kind not in "uf":
+            raise _unscaled(plan.owner, layer, "")
+
+
+def change_colours(plan: TransformPlan, changes: Array, amounts: Array) -> None:
+    """Apply a row of the colour kernel's steps to each chosen sample."""
+    steps = np.empty(changes.shape, STEP)
+    steps["change"], steps["amount"] = changes, amounts
+    steps[~plan.chosen] = _NOTHING, 0
+    plan.add(_Colours(steps, plan.owner))
 
 
 @dataclass
-class _Jitter:
-    """The stage that applies each sample's row of steps."""
-
+class _Colours:
     steps: Array
+    owner: str
     sizes: None = None
 
     def run(self, layer: Layer, source: Images, rows: slice, target: Images) -> None:
@@ -62,49 +99,66 @@ class _Jitter:
             colour(source, self.steps[rows], target, by_frame=not layer.is_volume)
             return
         for at, steps in enumerate(self.steps[rows].tolist()):
-            pixels, named = source[at], [(CHANGES[change], amount) for change, amount in steps]
-            _check_values(layer.name, pixels)
-            if layer.channels == 1:
-                named = [(name, amount) for name, amount in named if name in ("brightness", "contrast")]
+            pixels = source[at]
+            if steps and all(change == _NOTHING for change, _ in steps):
+                target[at][...] = pixels
+                continue
+            if pixels.dtype.kind == "f" and (np.abs(pixels - 0.5) > 0.5 + _OVERSHOOT).any():
+                raise _unscaled(self.owner, layer, f" from {np.nanmin(pixels)} to {np.nanmax(pixels)}")
             for part in [slice(None)] if layer.is_volume else range(len(pixels)):
-                target[at][part] = _jitter_floats(pixels[part], named)
+                target[at][part] = _changed_as_floats(pixels[part], steps)
 
 
-def _check_layer(layer: Layer, changes: Array) -> None:
-    if layer.field is not None and layer.field.is_normalized:
-        raise UsageError(
-            f"ColorJitter cannot change {layer.name!r}: its pixels are already normalised. Convert with "
-            "--dtype uint8 or --encode jpeg, and the Loader will normalise them after the transform."
-        )
-    if layer.channels not in (1, 3) and (changes != CHANGES.index("brightness")).any():
-        raise UsageError(
-            f"ColorJitter needs grey or RGB for all but brightness, and {layer.name!r} has {layer.channels} "
-            "channels. Convert with --color rgb, or use brightness alone."
-        )
+def _unscaled(owner: str, layer: Layer, values: str) -> UsageError:
+    return UsageError(
+        f"{owner} needs unsigned integers or floats from 0 to 1, but {layer.name!r} is {layer.dtype}{values}. "
+        "Convert with --dtype uint8 or --encode jpeg."
+    )
 
 
-def _check_values(name: str, pixels: Array) -> None:
-    if pixels.dtype.kind not in "uf" or (pixels.dtype.kind == "f" and (np.abs(pixels - 0.5) > 0.5 + _OVERSHOOT).any()):
-        raise UsageError(
-            f"ColorJitter needs unsigned integers or floats from 0 to 1, but {name!r} is {pixels.dtype} from "
-            f"{np.nanmin(pixels)} to {np.nanmax(pixels)}. Convert with --dtype uint8 or --encode jpeg."
-        )
-
-
-def _jitter_floats(pixels: Array, steps: list[tuple[str, float]]) -> Array:
+def _changed_as_floats(pixels: Array, steps: list[tuple[int, float]]) -> Array:
     is_integer = pixels.dtype.kind == "u"
     white = np.iinfo(pixels.dtype).max if is_integer else 1
     values = np.clip(pixels.astype(np.promote_types(pixels.dtype, np.float32)) / white, 0, 1)
-    for name, amount in steps:
-        if name == "hue":
-            values = _hue_shifted(values, amount)
-        elif name == "brightness":
-            values = np.clip(values * amount, 0, 1)
-        else:
-            grey = values if values.shape[-1] == 1 else (values * _LUMA).sum(axis=-1, keepdims=True)
-            base = np.nanmean(grey) if name == "contrast" else grey
-            values = np.clip(base + (values - base) * amount, 0, 1)
+    for change, amount in steps:
+        values = _changed(values, CHANGES[change], amount)
     return (np.rint(values * white) if is_integer else values).astype(pixels.dtype)
+
+
+def _changed(values: Array, change: str, amount: float) -> Array:
+    """One change of floats from 0 to 1, by torchvision's rules for them. NaN stays NaN."""
+    is_rgb = values.shape[-1] == 3
+    match change:
+        case "brightness":
+            return np.clip(values * amount, 0, 1)
+        case "contrast":
+            base = np.nanmean(_luma(values) if is_rgb else values)
+        case "saturation" if is_rgb:
+            base = _luma(values)
+        case "sharpness":
+            base = np.moveaxis(smoothed(np.moveaxis(values, -1, 0)), 0, -1)
+        case "hue" if is_rgb:
+            return _hue_shifted(values, amount)
+        case "posterize":
+            return np.asarray(np.minimum(np.floor(values * 2**amount), 2**amount - 1) / 2**amount)
+        case "solarize":
+            return np.where(values < amount, values, 1 - values)
+        case "autocontrast":
+            low, high = (end.reduce(values.reshape(-1, values.shape[-1])) for end in (np.fmin, np.fmax))
+            return np.divide(values - low, high - low, out=values.copy(), where=high > low)
+        case "equalize":
+            result = values.copy()
+            for plane in np.moveaxis(result, -1, 0):
+                known = ~np.isnan(plane)
+                plane[known] = equalized((plane[known] * 255.999).astype(np.uint8)) / 255
+            return result
+        case _:
+            return values
+    return np.asarray(np.clip(base + (values - base) * amount, 0, 1))
+
+
+def _luma(rgb: Array) -> Array:
+    return np.asarray((rgb * _LUMA).sum(axis=-1, keepdims=True))
 
 
 def _hue_shifted(rgb: Array, turns: float) -> Array:

@@ -159,7 +159,7 @@ class RandomFlip(BuiltIn):
     def extend(self, plan: TransformPlan) -> None:
         plan.begin_geometry()
         chosen = np.zeros(plan.sizes.shape, bool)
-        chosen[:, _axes_in(plan, self.axes)] = plan.draws.uniform(len(self.axes)) < self.p
+        chosen[:, _axes_in(plan, self.axes)] = (plan.draws.uniform(len(self.axes)) < self.p) & plan.chosen[:, None]
         plan.flip(chosen)
         if len(self.pairs):
             # Two mirrorings make a half turn, after which left is still left.

@@ -1,6 +1,7 @@
 """What some built-in transforms do to many samples, folded into as few kernel calls as give the same result."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -10,13 +11,14 @@ from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
 from shardkit.formats.schema import Field
-from shardkit.kernels.draw import Draws
+from shardkit.kernels.affine import IDENTITY, affine
+from shardkit.kernels.draw import Draws, SomeDraws
 from shardkit.kernels.images import Images
 from shardkit.kernels.warp import Maps, identity_maps
 from shardkit.pixels.resize import warp_any
 from shardkit.storage.ranges import Int64s
-from shardkit.transforms.coordinates import Coordinates, xy
-from shardkit.transforms.layers import FieldShapes, Layer, find_layers
+from shardkit.transforms.coordinates import ChosenSamples, Coordinates, xy
+from shardkit.transforms.layers import Array, FieldShapes, Layer, find_layers
 
 DEPTH, HEIGHT, WIDTH = range(3)
 BYTES_AT_ONCE = 16 << 20
@@ -56,6 +58,21 @@ class _Warp:
         warp_any(source, maps, target, interpolation, self.padding, fill, self.resizes_depth)
 
 
+@dataclass
+class _Affine:
+    """A map from each target's pixels back to its source's."""
+
+    matrices: Array
+    sizes: Int64s
+    interpolation: str
+    fill: Any
+    mask_fill: int
+
+    def run(self, layer: Layer, source: Images, rows: slice, target: Images) -> None:
+        interpolation = "nearest" if layer.is_mask else self.interpolation
+        affine(source, self.matrices[rows], target, interpolation, layer.fill(self.fill, self.mask_fill))
+
+
 class TransformPlan:
     """Each transform in turn draws its parameters for all samples, and says here what it does. No pixel is needed."""
 
@@ -70,10 +87,21 @@ class TransformPlan:
         """Each sample's depth, height and width so far. Only a volume's depth is other than 1."""
         self.coordinates = Coordinates(forms, fields)
         """The points and boxes. Each step that moves pixels adds its map to them."""
+        self.chosen = np.ones(len(self.sizes), bool)
+        """The samples that the transform applies to. The methods below leave the others alone, and so must a stage."""
         self._stages: list[Stage] = []
         self._has_geometry = False
 
     # What transforms call.
+
+    @contextmanager
+    def only(self, chosen: NDArray[np.bool_]) -> Iterator[None]:
+        """Have the transforms in the block draw for, and change, only some of the samples."""
+        before = self.draws, self.chosen
+        self.chosen = self.chosen & chosen
+        self.draws = SomeDraws(self.draws, self.chosen)
+        yield
+        self.draws, self.chosen = before
 
     def begin_geometry(self) -> None:
         """Check that the fields can move together."""
@@ -98,11 +126,12 @@ class TransformPlan:
         if len(lengths) > axes:
             raise UsageError(f"{self.owner} got the size {size}, but the sample is no volume. Give (height, width).")
         sizes = self.sizes.copy()
-        sizes[:, -len(lengths) :] = lengths
+        sizes[self.chosen, -len(lengths) :] = lengths
         return sizes
 
     def crop(self, starts: Int64s, sizes: Int64s, padding: str = "constant", fill: Any = 0, mask_fill: int = 0) -> None:
         """Cut a window from each sample, padded where it reaches outside."""
+        starts, sizes = starts * self.chosen[:, None], np.where(self.chosen[:, None], sizes, self.sizes)
         pads = bool(((starts < 0) | (starts + sizes > self.sizes)).any())
         if not pads and (sizes == self.sizes).all():
             return
@@ -120,7 +149,7 @@ class TransformPlan:
 
     def resize(self, sizes: Int64s, interpolation: str) -> None:
         """Scale each sample. As in torchvision, the filter sees nothing that an earlier crop has cut off."""
-        before = self.sizes
+        before, sizes = self.sizes, np.where(self.chosen[:, None], sizes, self.sizes)
         if (sizes == before).all():
             return
         warp = self._warp(lambda last: last.can_resize)
@@ -134,7 +163,7 @@ class TransformPlan:
 
     def flip(self, chosen: NDArray[np.bool_]) -> None:
         """Mirror the axes that `chosen`, which is (N, 3), marks for each sample."""
-        if not chosen.any():
+        if not (chosen := chosen & self.chosen[:, None]).any():
             return
         warp, sizes = self._warp(), self.sizes
         warp.maps["start"] += warp.maps["step"] * (sizes - 1) * chosen
@@ -144,7 +173,7 @@ class TransformPlan:
 
     def transpose(self, first: int, second: int, chosen: NDArray[np.bool_]) -> None:
         """Exchange two axes of the chosen samples."""
-        if not chosen.any():
+        if not (chosen := chosen & self.chosen).any():
             return
         order = [DEPTH, HEIGHT, WIDTH]
         order[first], order[second] = second, first
@@ -154,6 +183,25 @@ class TransformPlan:
         self.coordinates.add(
             lambda pairs, rows: np.where(chosen[rows, None, None, None], pairs[..., ::-1], pairs), self.sizes
         )
+
+    def affine(self, matrices: Array, interpolation: str, fill: Any, mask_fill: int) -> None:
+        """Move what is at x, y to `matrix @ (x, y, 1)`, in every frame or slice. Sizes stay as they are."""
+        fill = 0 if fill is None else fill
+        for layer in self.layers.values():
+            layer.check_fill(layer.fill(fill, mask_fill))
+        moves = self.chosen & (matrices != IDENTITY).any(axis=(1, 2))
+        if not moves.any():
+            return
+        (a, b, x), (c, d, y) = np.where(moves, matrices.transpose(1, 2, 0), IDENTITY[..., None])
+        inverses = np.array([[d, -b, b * y - d * x], [-c, a, c * x - a * y]]) / (a * d - b * c)
+        self.add(_Affine(inverses.transpose(2, 0, 1), self.sizes, interpolation, np.reshape(fill, -1), mask_fill))
+
+        def move(pairs: Array, rows: ChosenSamples) -> Array:
+            own = matrices[rows, None, None]
+            moved = own[..., 0] * pairs[..., :1] + own[..., 1] * pairs[..., 1:] + own[..., 2]
+            return np.where(moves[rows, None, None, None], moved, pairs)
+
+        self.coordinates.add(move, self.sizes)
 
     def add(self, stage: Stage) -> None:
         self._stages.append(stage)

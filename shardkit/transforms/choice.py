@@ -1,0 +1,42 @@
+"""Applying transforms to only some samples."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import UsageError
+from shardkit.transforms.base import BuiltIn, Compose, Function, as_run, check_probability
+from shardkit.transforms.plan import TransformPlan
+
+
+class RandomApply:
+    """Apply all of `transforms` in order with probability `p`, and else none. They can be your own functions."""
+
+    def __new__(cls, transforms: Iterable[Function] = (), *others: Any, **named: Any) -> "RandomApply":
+        """With built-in steps alone, it is built in too."""
+        is_built_in = cls is RandomApply and isinstance(transforms, list | tuple) and as_run(Compose(transforms))
+        return super().__new__(_BuiltInRandomApply if is_built_in else cls)
+
+    def __init__(self, transforms: list[Function] | tuple[Function, ...], p: float = 0.5) -> None:
+        if not isinstance(transforms, list | tuple) or not transforms:
+            raise UsageError(f"RandomApply takes a list of transforms, such as [GaussianBlur(23)], not {transforms!r}.")
+        check_probability(p)
+        self.transforms, self.p = Compose(transforms).transforms, p
+
+    def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        return Compose(self.transforms)(sample, rng) if rng.random() < self.p else sample.copy()
+
+    def __repr__(self) -> str:
+        return f"RandomApply({list(self.transforms)!r}, p={self.p!r})"
+
+
+class _BuiltInRandomApply(RandomApply, BuiltIn):
+    __call__ = BuiltIn.__call__
+
+    def extend(self, plan: TransformPlan) -> None:
+        run = as_run(Compose(self.transforms))
+        assert run is not None
+        # Planned even if no sample is chosen, so that errors and the types of results do not depend on the draw.
+        with plan.only(plan.draws.uniform(1)[:, 0] < self.p):
+            run.extend(plan)

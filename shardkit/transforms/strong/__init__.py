@@ -1,0 +1,1 @@
+"""Strong augmentation: affine maps, blurring, erasing, and policies that draw among many operations."""
