@@ -117,7 +117,7 @@ def _drop_from_list(values: Any, kept: Iterable[Any]) -> None:
 
 def with_row_shapes(field: Field, shapes: Int64s, present: NDArray[np.bool_]) -> Int64s:
     """Samples' shapes, in which those without objects have the field's shape of a row: their source may give none."""
-    if not role_of(field).is_per_box or not field.shape or None in field.shape[1:]:
+    if not role_of(field).is_per_box or role_of(field).has_planes or not field.shape or None in field.shape[1:]:
         return shapes
     return np.where((present & (shapes[:, 0] == 0))[:, None], np.array([0, *field.shape[1:]]), shapes)
 

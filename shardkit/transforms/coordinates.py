@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import UsageError
-from shardkit.formats.roles import Role
+from shardkit.formats.roles import BOXES, Role
 from shardkit.formats.schema import Field
 from shardkit.read.objects import drop_empty, warn_of_undeclared
 from shardkit.storage.ranges import Int64s
@@ -72,6 +72,12 @@ class Coordinates:
     def move_each(self, name: str, values: Sequence[Array], first: int) -> list[Array]:
         """`move` for the samples from `first` on, whose shapes may differ."""
         moved: dict[int, Array] = {}
+        for boxes in values if self._roles[name] is BOXES else ():
+            if not (is_sound := (boxes[..., 2:] >= boxes[..., :2]).all(axis=-1)).all():
+                raise UsageError(
+                    f"A transform got the box {boxes[~is_sound][0].tolist()} in {name!r}, which is inverted or not "
+                    "finite. Give boxes as x1, y1, x2, y2 in pixels."
+                )
         for shape in {value.shape for value in values}:
             alike = [at for at, value in enumerate(values) if value.shape == shape]
             stacked = self.move(name, np.stack([values[at] for at in alike]), np.add(alike, first))

@@ -109,11 +109,12 @@ class Index(ColumnFile):
             return field
         shapes = self.read(column_name(field, "shape"))
         shapes = shapes[:1] if self.columns[column_name(field, "shape")].constant else shapes[present]
-        if is_of_objects := role_of(field).is_of_objects:  # Geometry changes their count, and none has no shape.
-            shapes = shapes[shapes[:, 0] > 0] if shapes[:, 0].any() else shapes
+        role = role_of(field)
+        if role.is_per_box and not role.has_planes and shapes[:, 0].any():
+            shapes = shapes[shapes[:, 0] > 0]  # An empty list does not tell the shape of a row.
         bounds = zip(shapes.min(axis=0).tolist(), shapes.max(axis=0).tolist(), strict=True)
         shape = tuple(low if low == high else None for low, high in bounds)
-        return replace(field, shape=(None, *shape[1:]) if is_of_objects else shape)
+        return replace(field, shape=(None, *shape[1:]) if role.is_of_objects else shape)  # Geometry drops some.
 
 
 def entries_at(index: Index, fields: Sequence[Field], records: Int64s) -> list[Entry]:

@@ -62,8 +62,8 @@ def assign_roles(options: PixelOptions, seen: Mapping[str, ValueInfo], known: Ma
 def _may_be(role: Role, info: ValueInfo) -> bool:
     """Whether a field with the usual name of some role beside boxes has a form that fits it."""
     if role.has_planes:
-        return (info.form == "array" and len(info.shape) == 3) or (info.form == "json" and info.size == len("[]"))
-    return info.form in ("array", "json")
+        return info.form == "array" and (len(info.shape) == 3 or info.shape == (0,))
+    return info.form in ("array", "json", "text", "number")
 
 
 def _named_roles(options: PixelOptions, seen: Mapping[str, ValueInfo], known: Mapping[str, Role]) -> dict[str, Role]:
@@ -73,9 +73,9 @@ def _named_roles(options: PixelOptions, seen: Mapping[str, ValueInfo], known: Ma
             raise UsageError(
                 f"{role.flag} names {name!r}, which is not a field. The fields are: {_listing(seen)}.{forms}"
             )
-        # A list that is no regular grid is one sample's fault, and a lone value is the row of a lone box.
-        others = PICTORIAL if role.is_grid else ("json",) if role.is_spatial else ("json", "number", "text")
-        if name in seen and seen[name].form not in ("array", *(others if role.is_grid or role.is_of_objects else ())):
+        # Objects may come as text that spells a list, and a lone value is the row of a lone box.
+        others = PICTORIAL if role.is_grid else ("json", "text", "number") if role.is_of_objects else ()
+        if name in seen and seen[name].form not in ("array", *others):
             raise UsageError(
                 f"{role.flag} names {name!r}, which holds {seen[name].form} values in {seen[name].origin}. "
                 f"Name a field of {role.holds}."

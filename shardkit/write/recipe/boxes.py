@@ -1,5 +1,6 @@
 """Brings a source's boxes from the form that `--boxes` names to corners in pixels, and checks them."""
 
+from ast import literal_eval
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from shlex import quote
@@ -25,8 +26,16 @@ class InPixels(np.ndarray[Any, Any]):
     """Coordinates that have left their source's form already, because a transform was to see them."""
 
 
+def parsed(value: Any) -> Any:
+    """A plain value. Text that spells a list, as a CSV cell does, is that list."""
+    if isinstance(value, str) and value.startswith("["):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return plain(literal_eval(value))
+    return plain(value)
+
+
 def numbers_of(value: Any) -> Floats:
-    return array_of(plain(value)).astype(np.float64)
+    return array_of(parsed(value)).astype(np.float64)
 
 
 def rows_of(value: Any) -> Floats:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError, DataError, ShardkitError, UsageError
-from shardkit.formats.codecs import RAW
+from shardkit.formats.codecs import ZSTD
 from shardkit.formats.container import Record
 from shardkit.formats.roles import BOXES, PER_BOX, Role
 from shardkit.formats.schema import Field, role_of
@@ -20,20 +20,23 @@ from shardkit.pixels.geometry import ResolvedGeometry
 from shardkit.pixels.normalize import cast
 from shardkit.read.objects import has_area, leading_boxes, looks_like_boxes, roles_of, undeclared_notice
 from shardkit.sources.samples import SourceSample
-from shardkit.write.recipe.boxes import Size, checked_boxes, form_notice, in_pixels, rows_of
+from shardkit.write.recipe.boxes import Size, checked_boxes, form_notice, in_pixels, parsed, rows_of
 from shardkit.write.recipe.plain import store_plain
 from shardkit.write.recipe.values import array_of, describe, located, plain
 
 Probes = Sequence[tuple[str, SourceSample]]
 
 
-def check_roles(roles: Mapping[str, Role]) -> None:
-    """Raise if per-box fields have no one field of boxes to belong to. Masks and keypoints may stand alone."""
+def check_roles(roles: Mapping[str, Role], options: PixelOptions) -> None:
+    """Raise if per-box fields need boxes to belong to, and have no one field of them."""
     boxes = [name for name, role in roles.items() if role is BOXES]
     rows = [name for name, role in roles.items() if role.is_per_box and (boxes or role is PER_BOX)]
-    if rows and not boxes:
-        raise UsageError(f"{rows[0]!r} has one row for each box, but no field holds boxes. Name it with --boxes.")
-    if rows and leading_boxes(roles) is None:
+    if rows and not boxes and (options.per_box or options.crop):
+        raise UsageError(
+            f"{rows[0]!r} has one row for each box, but no field holds boxes. Name it with --boxes, and keep it in any "
+            "--fields."
+        )
+    if rows and boxes and leading_boxes(roles) is None:
         raise UsageError(
             f"{rows[0]!r} has one row for each box, but {' and '.join(map(repr, boxes))} hold boxes. It belongs to the "
             "field named 'boxes', so give one that name with --fields."
@@ -43,10 +46,10 @@ def check_roles(roles: Mapping[str, Role]) -> None:
 def infer_object_field(name: str, role: Role, probes: Probes, declared: Field | None) -> Field:
     """The field for boxes or for their rows. Samples without objects say nothing of its type."""
     if role.has_planes:
-        return Field(name, "array", "uint8", (None, None, None), role.name, encoding=RAW.name)
+        return Field(name, "array", "uint8", (None, None, None), role.name, encoding=ZSTD.name)
     if role.move:
         return Field(name, "array", "float32", (*[None] * (1 + role.is_per_box), role.width), role.name)
-    values = [_as_rows(plain(sample[name])) for _, sample in probes if sample.get(name) is not None]
+    values = [as_rows(sample[name]) for _, sample in probes if sample.get(name) is not None]
     telling = [rows for rows in values if len(rows)]
     if not telling and declared is not None and declared.kind == "array":
         telling = [np.empty([0] * len(declared.shape), declared.dtype)]
@@ -60,9 +63,9 @@ def infer_object_field(name: str, role: Role, probes: Probes, declared: Field | 
     return Field(name, "array", dtype.name, (None,) * telling[0].ndim, role.name)
 
 
-def _as_rows(value: Any) -> Any:
+def as_rows(value: Any) -> Any:
     """A per-box value as an array if it is a regular grid of numbers, and else as a list. One value is one row."""
-    if isinstance(value, np.ndarray):
+    if isinstance(value := parsed(value), np.ndarray):
         return value
     rows = value if isinstance(value, list) else [value]
     try:
@@ -90,6 +93,16 @@ def object_notices(options: PixelOptions, fields: Sequence[Field], probes: Probe
             )
 
 
+def untyped_fields(fields: Sequence[Field], probes: Probes) -> tuple[str, ...]:
+    """The per-box fields that are stored as JSON only because these samples have no row to show a better type."""
+    names = [field.name for field in fields if field.role == PER_BOX.name and field.kind == "json"]
+    return tuple(
+        name
+        for name in names
+        if not any(len(as_rows(sample[name])) for _, sample in probes if sample.get(name) is not None)
+    )
+
+
 def _as_seen(field: Field, values: Sequence[Any]) -> Field:
     """An array field with the last axis that the first samples have."""
     widths = {value.shape[-1] for value in values if isinstance(value, np.ndarray) and value.ndim and value.size}
@@ -102,7 +115,7 @@ def _as_seen(field: Field, values: Sequence[Any]) -> Field:
 
 def _has_row_for_each(values: Sequence[Any], boxes: Sequence[Any]) -> bool:
     try:
-        pairs = [(plain(own), rows_of(each)) for own, each in zip(values, boxes, strict=True) if each is not None]
+        pairs = [(parsed(own), rows_of(each)) for own, each in zip(values, boxes, strict=True) if each is not None]
     except ShardkitError:
         return False
     fits = [isinstance(own, list | np.ndarray) and len(own) == len(each) for own, each in pairs]
@@ -142,11 +155,11 @@ class SampleObjects:
         if role.has_planes:
             return self._masks(array_of(plain(value)))
         if not role.move:
-            return _per_box(field, plain(value))
+            return _per_box(field, parsed(value))
         if role is BOXES:
             values = checked_boxes(field.name, value, self._options, self._size)
         else:
-            values = _keypoints(in_pixels(field.name, value, self._options, self._size, role.width))
+            values = as_keypoints(in_pixels(field.name, value, self._options, self._size, role.width))
         move = self._layout.points if self._layout else np.asarray
         return role.moved(values, move, np.array(self._stored_size[::-1])).astype(np.float32)
 
@@ -165,7 +178,7 @@ class SampleObjects:
         return np.stack([self._layout.mask(plane) for plane in planes]) if self._layout else planes
 
 
-def _keypoints(points: NDArray[np.float64]) -> NDArray[np.float64]:
+def as_keypoints(points: NDArray[np.float64]) -> NDArray[np.float64]:
     """Keypoints as (K, J, 3), from that or from COCO's flat rows."""
     if not len(points):
         return np.zeros((0, points.shape[1] if points.ndim == 3 else 0, 3))
@@ -177,8 +190,8 @@ def _keypoints(points: NDArray[np.float64]) -> NDArray[np.float64]:
 def _per_box(field: Field, value: Any) -> Any:
     if field.kind == "json":
         return value.tolist() if isinstance(value, np.ndarray) else value if isinstance(value, list) else [value]
-    rows = _as_rows(value)
-    if not len(rows) and np.ndim(rows) != len(field.shape):
+    rows = as_rows(value)
+    if not len(rows) and (isinstance(rows, list) or rows.ndim != len(field.shape)):
         return np.empty([0] * len(field.shape), field.dtype)
     if isinstance(rows, list):
         raise BadSampleError(f"it holds {str(rows)[:60]}, but the field is {field.describe()}.")

@@ -32,7 +32,14 @@ from shardkit.write.recipe.assign import (
     refuse_mask_options,
 )
 from shardkit.write.recipe.boxes import Size, in_pixels
-from shardkit.write.recipe.objects import Probes, SampleObjects, check_roles, infer_object_field, object_notices
+from shardkit.write.recipe.objects import (
+    Probes,
+    SampleObjects,
+    check_roles,
+    infer_object_field,
+    object_notices,
+    untyped_fields,
+)
 from shardkit.write.recipe.pixels import PixelSteps, StoredPixels, show_size
 from shardkit.write.recipe.plain import infer_coordinates, infer_plain, store_coordinates, store_plain
 from shardkit.write.recipe.scans import is_grid_affine, moved_affine, unaligned_notices
@@ -71,6 +78,8 @@ class Recipe:
     """Whether it is a dataset's, and so overrides what source shards say. An earlier split's does not."""
     notices: tuple[str, ...] = attribute(default=(), compare=False)
     """What in the first samples may surprise the user."""
+    untyped: tuple[str, ...] = attribute(default=(), compare=False)
+    """The per-box fields whose type the first samples do not show, since they have no objects."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -318,9 +327,10 @@ def infer_recipe(
             raise DataError(f"The image field {missing[0]!r} is not in the dataset whose statistics are to be shared.")
         fields = tuple(_with_constants_of(field, earlier) for field in fields)
         waiting = False
+    untyped = tuple(name for name in untyped_fields(fields, probes) if name not in earlier)
     notices = (*unaligned_notices(probes), *object_notices(options, fields, probes, geometry_of(options).axes > 0))
     notices += tuple(compression_notices(fields, options))
-    return Recipe(options, fields, source_pixels, waiting, notices=notices)
+    return Recipe(options, fields, source_pixels, waiting, notices=notices, untyped=untyped)
 
 
 def _times_name(video: str) -> str:
@@ -356,7 +366,7 @@ def _infer_fields(
     roles = assign_roles(without_named(asked, {*earlier_names} - seen.keys()), seen, known)
     if not earlier_names:
         refuse_mask_options(options, roles)
-        check_roles(roles)
+        check_roles(roles, options)
     source_pixels = infer_source_pixels(options, roles, usable, earlier_pixels)
     fields = []
     stored = {name for name, field in declared.items() if field.is_video}  # These bring their times, or have none.

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError, DataError, ShardkitError, printable
 from shardkit.formats.codecs import codec_of, encode_text
-from shardkit.formats.roles import ROLES, Role
+from shardkit.formats.roles import INSTANCES, ROLES, Role
 from shardkit.options import PixelOptions
 from shardkit.options.parsers import FieldForm
 from shardkit.pixels.decode import check_size, open_picture
@@ -232,7 +232,7 @@ def _inspect(origin: str, name: str, value: Any, options: PixelOptions) -> Value
         return ValueInfo(origin, "volume", array_of(value).dtype, value.voxels.shape, "dhwc")
     if isinstance(value, Pixels):
         return ValueInfo(origin, "pixels", value.array.dtype, value.array.shape, shape_before=value.shape_before())
-    if has_role and isinstance(value, list):
+    if (has_role or (options.boxes and name == INSTANCES.name)) and isinstance(value, list):
         with suppress(BadSampleError):
             value = array_of(value)
     return _inspect_data(origin, value)
