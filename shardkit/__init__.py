@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from shardkit.read.dataset import Dataset
     from shardkit.read.stored import concat, mix, open
     from shardkit.write.convert import convert
+    from shardkit.write.stream.writer import Writer
 
 __all__ = [
     "DamagedError",
@@ -22,6 +23,7 @@ __all__ = [
     "ShardkitError",
     "StorageError",
     "UsageError",
+    "Writer",
     "concat",
     "convert",
     "mix",
@@ -30,6 +32,7 @@ __all__ = [
 
 # Imported on first use, so that `shardkit --help` does not wait for NumPy.
 _HOMES = {
+    "Writer": "write.stream.writer",
     "IOOptions": "loader.options",
     "Loader": "loader.loader",
     "Dataset": "read.dataset",

@@ -58,7 +58,7 @@ def choose_executor(
         found = LokyBackend()  # Ray's actors might wait for the very cores that the calling task holds.
     if isinstance(found, SequentialBackend):
         return InlineExecutor(1)
-    cores = workers if workers > 0 else max(usable_cores() + 1 + workers, 1)
+    cores = count_cores(workers)
     if getattr(found, "uses_threads", False):
         return JoblibExecutor(cores, found, None)
     if not isinstance(found, LokyBackend | MultiprocessingBackend):
@@ -67,6 +67,11 @@ def choose_executor(
         return InlineExecutor(cores)
     initializer, arguments = found.backend_kwargs.get("initializer"), found.backend_kwargs.get("initargs", ())
     return ProcessExecutor(cores, may_crash or keep_unopened, initializer and partial(initializer, *arguments))
+
+
+def count_cores(workers: int | None) -> int:
+    """The cores that a worker count stands for. None and -1 are all that are usable, -2 all but one."""
+    return workers if workers and workers > 0 else max(usable_cores() + 1 + (workers or -1), 1)
 
 
 def in_threads(executor: Executor) -> Executor:

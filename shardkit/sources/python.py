@@ -3,7 +3,7 @@
 import io
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,7 +28,7 @@ def list_python(dataset: Any, options: SourceOptions) -> Listing:
         content = " of arrays" if isinstance(dataset, Mapping) else ""
         raise UsageError(
             f"A source cannot be a {type(dataset).__name__}{content}. Give paths, "
-            "or a list or dataset that has len() and gives one sample for each index."
+            "a list or dataset that has len() and gives one sample for each index, or an iterable of samples."
         )
     if not len(dataset):
         raise DataError(f"The source, {where}, is empty. Give at least one sample.")
@@ -39,10 +39,23 @@ def list_python(dataset: Any, options: SourceOptions) -> Listing:
     fields = {key: Ref(column, key) for key in values}
     samples = Samples(Numbered("", rows), Numbered("item ", rows), fields, open_ended=(column, frozenset(values)))
     listing = Listing(where, [], {"": samples}, by_row=True)
-    classes = getattr(dataset, "classes", None)
-    if isinstance(classes, list | tuple | np.ndarray) and len(set(map(str, classes))) == len(classes) > 0:
-        listing.label_names["label"] = [str(name) for name in classes]
+    if classes := own_classes(dataset):
+        listing.label_names["label"] = classes
     return listing
+
+
+def own_classes(dataset: Any) -> list[str] | None:
+    """The class names that a dataset states, as torchvision's do."""
+    classes: Any = getattr(dataset, "classes", None)
+    is_list = isinstance(classes, list | tuple | np.ndarray) and len(set(map(str, classes))) == len(classes) > 0
+    return list(map(str, classes)) if is_list else None
+
+
+def is_stream(source: Any) -> bool:
+    """Whether a source can only be gone through. An IterableDataset inherits a `__getitem__` that gives no sample."""
+    is_indexed = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    is_named_so = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
+    return isinstance(source, Iterable) and (is_named_so or not is_indexed)
 
 
 @dataclass(eq=False)
@@ -78,7 +91,7 @@ class _Items(Column):
         try:
             with _calling:
                 item = self.dataset[int(self.indices[number])]
-                sample = {str(key): _value(value, origin) for key, value in _as_dict(item, origin).items()}
+                sample = {str(key): _value(value, origin) for key, value in as_dict(item, origin).items()}
         except ShardkitError:
             raise
         except Exception as error:
@@ -118,7 +131,8 @@ class _Items(Column):
         return values
 
 
-def _as_dict(item: Any, origin: str) -> Mapping[Any, Any]:
+def as_dict(item: Any, origin: str) -> Mapping[Any, Any]:
+    """A sample in any of the forms in which Python datasets give one."""
     if isinstance(item, Mapping):
         return item
     if hasattr(item, "_asdict"):
@@ -134,15 +148,19 @@ def _is_pillow(value: Any) -> bool:
     return hasattr(value, "getbands")
 
 
+def pillow_as_file(image: Any, path: str) -> ImageFile:
+    """A Pillow image as a file. An array would lose its palette, its colour model and that it is an image."""
+    buffer = io.BytesIO()
+    if image.mode in ("1", "L", "P", "RGB", "RGBA", "LA", "I;16"):
+        image.save(buffer, "PNG", compress_level=0, exif=b"")
+    else:
+        (image if image.mode in ("I", "F", "I;16B") else image.convert("RGB")).save(buffer, "TIFF")
+    return ImageFile(path, buffer.getvalue())
+
+
 def _value(value: Any, origin: str) -> Any:
     if _is_pillow(value):
-        # Saved as a file, because an array would lose its palette, its colour model and that it is an image.
-        buffer = io.BytesIO()
-        if value.mode in ("1", "L", "P", "RGB", "RGBA", "LA", "I;16"):
-            value.save(buffer, "PNG", compress_level=0, exif=b"")
-        else:
-            (value if value.mode in ("I", "F", "I;16B") else value.convert("RGB")).save(buffer, "TIFF")
-        return ImageFile(origin, buffer.getvalue())
+        return pillow_as_file(value, origin)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if hasattr(value, "detach"):

@@ -6,33 +6,35 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
-from shardkit.errors import DataError, ShardkitError, UsageError
+from shardkit.errors import DataError, ShardkitError
 from shardkit.options import describe_changes
 from shardkit.read.stored import StoredDataset
 from shardkit.sources.archives.store import keeping_archives
+from shardkit.sources.python import is_stream
 from shardkit.sources.shards.values import INFLATED
-from shardkit.text import counted, some
 from shardkit.write.append.planning import plan_append, refuse_missing_share
 from shardkit.write.append.repair import repair_tasks
-from shardkit.write.destination import Destination, just_written
 from shardkit.write.job import Job
 from shardkit.write.plan import Plan, generation_of
 from shardkit.write.planner import plan_conversion
-from shardkit.write.report import DatasetResult, Result, Status
+from shardkit.write.report import DatasetResult, Result, Status, result_of
 from shardkit.write.request import Request
+from shardkit.write.stream.writer import write_all
 
 
 def convert(source: Any, out: str | os.PathLike[str], **options: Any) -> Result:
     """Convert `source` into a dataset at `out`, or into one per split under it.
 
-    `source` is a path, a list of paths, a `{name: path}` dict, or any sequence or map-style dataset. The options are
+    `source` is a path, a list of paths, a `{name: path}` dict, any sequence or map-style dataset, or any other
+    iterable of samples, which is written as a `Writer` would. The options are
     the flags of `shardkit convert` with underscores (`resize=256, on_error="skip"`), and two more:
-    `transform`, a function applied to each sample's dict before the image options, and `resume=True`, which
-    vouches that a Python source or transform is what it was in the interrupted run.
+    `transform`, a function applied to each sample's dict before the image options, which may return None to leave
+    the sample out; and `resume=True`, which vouches that a Python source or transform is what it was in the
+    interrupted run.
     """
-    if not isinstance(out, str | os.PathLike) or not os.fspath(out):
-        raise UsageError(f"OUT cannot be {out!r}. Give the path of a new or empty folder.")
     try:
+        if is_stream(source):
+            return write_all(source, out, options)
         return _convert(source, out, options)
     except MemoryError as error:
         raise DataError(
@@ -45,7 +47,7 @@ def _convert(source: Any, out: str | os.PathLike[str], options: Mapping[str, Any
     with keeping_archives(), ExitStack() as stack:
         request = Request.build(source, out, options)
         stack.callback(INFLATED.close)
-        _take_over(request, stack)
+        request.take_over(stack)
         stack.enter_context(closing(request.start_executor()))
         plan, repaired = _decide(request)
         if plan is None:
@@ -54,23 +56,11 @@ def _convert(source: Any, out: str | os.PathLike[str], options: Mapping[str, Any
         job.check_space()
         if request.options.job.dry_run:
             datasets = [DatasetResult.planned(request.out, dataset, plan.classes) for dataset in plan.datasets]
-            return _result(request, "planned", datasets, job.samples_left)
+            return result_of("planned", datasets, job.samples_left, request.notices)
         job.run()
-        return _result(request, "appended" if plan.append else "written", _finished(request), job.samples_left)
-
-
-def _take_over(request: Request, stack: ExitStack) -> None:
-    """Lock OUT for the life of `stack`, and check that it still holds what the request was built on."""
-    out, job = request.out, request.options.job
-    if not job.dry_run:
-        out.lock(stack, request.notices)
-    if Destination.survey(out.store, job.overwrite) != out:
-        raise just_written(out.store)
-    if not job.dry_run:
-        out.finish_commit()
-    out.refuse_nested_plan(request.listing.splits)
-    if not job.dry_run:
-        out.delete_partial_files()
+        return result_of(
+            "appended" if plan.append else "written", _finished(request), job.samples_left, request.notices
+        )
 
 
 def _decide(request: Request) -> tuple[Plan | None, list[int]]:
@@ -80,23 +70,12 @@ def _decide(request: Request) -> tuple[Plan | None, list[int]]:
         return out.plan, _repair(request) if out.plan.append else []
     out.refuse_other_data(request.listing.splits)
     if request.options.job.overwrite or not out.datasets:
-        _note_leaving_splits(request)
+        request.note_leaving_splits()
         return plan_conversion(request), []
     if not request.appending:
         _refuse_changes(request)
     repaired = _repair(request)
     return plan_append(request) if request.appending else _plan_lost_splits(request), repaired
-
-
-def _note_leaving_splits(request: Request) -> None:
-    """Warn that a split that is overwritten alone shares nothing with the others."""
-    out = request.out
-    if out.parent is not None and out.siblings and request.like is None:
-        other = out.parent.locate("train" if "train" in out.siblings else min(out.siblings))
-        request.notices.add(
-            f"{out.store.locate()}: this becomes a dataset of its own, whose class ids and constants may differ from "
-            f"those of the other splits. To keep theirs, add --like {other}"
-        )
 
 
 def _may_resume(request: Request, plan: Plan) -> bool:
@@ -218,33 +197,10 @@ def _result_without_plan(request: Request, repaired: list[int]) -> Result:
         state = "the source has no new sample" if request.appending else "the dataset is already complete"
         request.notices.add(f"{request.out.store.locate()}: {state}, so there is nothing to do.")
         status = "unchanged"
-    return _result(request, status, _finished(request), sum(repaired))
+    return result_of(status, _finished(request), sum(repaired), request.notices)
 
 
 def _finished(request: Request) -> list[DatasetResult]:
     out = request.out
     splits = [split for split in dict.fromkeys([*request.listing.splits, *out.datasets]) if split in out.datasets]
     return [DatasetResult.finished(out, split, out.datasets[split]) for split in splits]
-
-
-def _result(request: Request, status: Status, datasets: list[DatasetResult], written: int) -> Result:
-    """The result, with notices of what in the datasets may surprise their reader."""
-    for dataset in datasets:
-        for field in dataset.fields:
-            first_axis = 1 if field.is_video else 0  # Videos may well differ in length.
-            if field.is_image and None in field.shape[first_axis : field.spatial_axes]:
-                request.notices.add(
-                    f"The images of {field.name!r} differ in size. To batch them, read patches(), give the Loader a "
-                    "transform that crops or resizes, or convert with --resize HxW, --crop or --pad."
-                )
-        if skipped := dataset.skipped:
-            request.notices.add(
-                f"{dataset.path}: {len(skipped):,} skipped, of {dataset.samples + len(skipped):,} samples. "
-                f"`shardkit info` lists them. The first is {skipped[0]['name']}: {skipped[0]['reason']}"
-            )
-        if truncated := dataset.truncated:
-            request.notices.add(
-                f"{dataset.path}: {counted(len(truncated), 'truncated image')} taken, with the lost part left blank: "
-                f"{some([entry['name'] for entry in truncated], 3)}."
-            )
-    return Result(status, datasets, written, request.notices.texts)

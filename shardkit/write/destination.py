@@ -183,7 +183,7 @@ class Destination:
         """The plan with the lowest new generation number whose file names are all free."""
         plan = replace(plan, generation=1 + max(map(generation_of, self.datasets.values()), default=0))
         taken = {dataset.split: self.folder(dataset.split).entries().keys() for dataset in plan.datasets}
-        while any(not taken[dataset.split].isdisjoint(plan.file_names(dataset)) for dataset in plan.datasets):
+        while any(plan.files_among(taken[dataset.split], dataset) for dataset in plan.datasets):
             plan = replace(plan, generation=plan.generation + 1)
         return plan
 
@@ -194,8 +194,10 @@ class Destination:
             return
         self.delete_partial_files()
         for dataset in plan.datasets:
-            committed = plan.is_committed_in(self.datasets.get(dataset.split))
-            self._clear(dataset.split, plan.replaced.get(dataset.split, []) if committed else plan.file_names(dataset))
+            if plan.is_committed_in(self.datasets.get(dataset.split)):
+                self._clear(dataset.split, plan.replaced.get(dataset.split, []))
+            else:
+                self._clear(dataset.split, plan.files_among(self.folder(dataset.split).entries(), dataset))
         if self.is_committed(plan):
             for split in plan.replaced.keys() - set(plan.splits):
                 self.datasets.pop(split, None)

@@ -19,6 +19,7 @@ from shardkit.storage.store import Store
 from shardkit.text import format_size
 from shardkit.write.blocks import samples_per_block
 from shardkit.write.plan import DatasetPlan, Plan, deal
+from shardkit.write.planner import nothing_to_write
 from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.request import Request
 from shardkit.write.shard import ShardTask, finished_shards, open_piece
@@ -124,12 +125,16 @@ class Job:
         seed = options.source.seed if options.job.shuffle else None
         for dataset in (dataset for dataset in self._uncommitted if self._left[dataset.split]):
             split = self._request.listing.splits[dataset.split]
-            if dataset.numbers is not None and dataset.rows is not None:
-                split = replace(split.take(np.array(dataset.numbers, np.int64)), rows=np.array(dataset.rows, np.int64))
+            if dataset.numbers is not None:
+                split = split.take(np.array(dataset.numbers, np.int64))
+            source_rows = split.rows
+            if dataset.rows is not None:
+                split = replace(split, rows=np.array(dataset.rows, np.int64))
             store, recipe = self._out.folder(dataset.split), Recipe.from_json(dataset.recipe)
             names, dealt = self._plan.shard_names(dataset), deal(dataset.samples, dataset.shards, seed, split.chunks)
             for shard in self._left[dataset.split]:
-                yield ShardTask(split.take(dealt[shard]), settings, store, names[shard], options.job.format, recipe)
+                samples, rows = split.take(dealt[shard]), source_rows[dealt[shard]]
+                yield ShardTask(samples, settings, store, names[shard], options.job.format, recipe, source_rows=rows)
 
     def _commit(self) -> None:
         """Publish every index, and then the manifests of all splits in one step."""
@@ -137,7 +142,7 @@ class Job:
         manifests = {}
         for dataset in self._uncommitted:
             earlier = out.datasets.get(dataset.split) if plan.append else None
-            manifests[dataset.split] = _write_index(out.folder(dataset.split), plan, dataset, earlier)
+            manifests[dataset.split] = write_index(out.folder(dataset.split), plan, dataset, earlier)
             starts = {
                 *self._request.listing.splits[dataset.split].file_starts,
                 *(earlier.file_starts if earlier else ()),
@@ -147,6 +152,8 @@ class Job:
                 self._note_lacking_fields(earlier, manifests[dataset.split])
         if len(manifests) == len(plan.datasets) and not any(manifest.samples for manifest in manifests.values()):
             out.close_plan()
+            if not any(manifest.skipped for manifest in manifests.values()):
+                raise nothing_to_write(None)
             raise DataError(f"{out.store.locate()}: every sample was skipped. Run without --on-error skip to see why.")
         out.commit(plan, manifests)
 
@@ -167,9 +174,9 @@ class Job:
             out.close_plan()
 
 
-def _write_index(store: Store, plan: Plan, dataset: DatasetPlan, earlier: Manifest | None) -> Manifest:
+def write_index(store: Store, plan: Plan, dataset: DatasetPlan, earlier: Manifest | None) -> Manifest:
     """Publish the index of the planned shards, after those of `earlier`. Returns the manifest that commits it."""
-    shards, skipped = list(earlier.shards if earlier else ()), []
+    shards, skipped, left_out = list(earlier.shards if earlier else ()), [], 0
     truncated = list(earlier.truncated if earlier else ())
     pieces = [partial(Index.open, store, earlier.index.name)] if earlier else []
     names = plan.shard_names(dataset)
@@ -179,6 +186,7 @@ def _write_index(store: Store, plan: Plan, dataset: DatasetPlan, earlier: Manife
         shards.append(finished.info)
         skipped += finished.skipped
         truncated += finished.truncated
+        left_out += finished.left_out
         pieces.append(partial(open_piece, store, name))
     with store.publish(plan.index_name) as file, store.child(WORK_FOLDER).spool() as spool:
         size, checksum = join_indexes(file, pieces, spool)
@@ -191,7 +199,7 @@ def _write_index(store: Store, plan: Plan, dataset: DatasetPlan, earlier: Manife
         classes=None if plan.classes is None else tuple(plan.classes),
         recipe=dataset.recipe,
         skipped=sorted(skipped, key=lambda entry: entry["row"]),
-        writes=[*(earlier.writes if earlier else ()), plan.entry(dataset)],
+        writes=[*(earlier.writes if earlier else ()), plan.entry(dataset, left_out)],
         truncated=sorted(truncated, key=lambda entry: entry["row"]),
     )
     stored = StoredDataset(store, manifest)

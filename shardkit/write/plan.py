@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,9 +19,9 @@ from shardkit.storage.ranges import Int64s
 from shardkit.storage.store import Store
 
 PLAN = "plan.json"
-OWN_NAME = re.compile(r"shard-\d{5}-of-\d{5}(-v\d+)?\.(tar|tfrecord)|index(-v\d+)?\.bin")
+OWN_NAME = re.compile(r"shard-\d{5,}(-of-\d{5})?(-v\d+)?\.(tar|tfrecord)|index(-v\d+)?\.bin")
 DEFAULT_SHARD_SIZE = 256_000_000
-_MOST_SAMPLES_BY_DEFAULT = 250_000  # A writer holds its shard's index, which for tiny samples outweighs the data.
+MOST_SAMPLES_BY_DEFAULT = 250_000  # A writer holds its shard's index, which for tiny samples outweighs the data.
 _DEALING, _DRAWING = 101, 102  # Keep these permutations apart from each other and from an epoch's.
 
 
@@ -106,16 +107,29 @@ class Plan:
     def index_name(self) -> str:
         return _index_name(self.generation)
 
+    @property
+    def is_stream(self) -> bool:
+        """Whether the samples come one by one, so that the number of shards is not known when they are named."""
+        return "stream" in self.source
+
+    def shard_name(self, number: int, count: int = 0) -> str:
+        total = "" if self.is_stream else f"-of-{count:05d}"
+        return f"shard-{number:05d}{total}{_mark(self.generation)}.{CONTAINERS[self.options['format']].suffix}"
+
     def shard_names(self, dataset: DatasetPlan) -> list[str]:
-        ending = f"-of-{dataset.shards:05d}{_mark(self.generation)}.{CONTAINERS[self.options['format']].suffix}"
-        return [f"shard-{number:05d}{ending}" for number in range(dataset.shards)]
+        return [self.shard_name(number, dataset.shards) for number in range(dataset.shards)]
 
-    def file_names(self, dataset: DatasetPlan) -> list[str]:
-        return [*self.shard_names(dataset), self.index_name]
+    def files_among(self, names: Collection[str], dataset: DatasetPlan) -> list[str]:
+        """Those of these names that the plan gives to the dataset's files."""
+        own = {*self.shard_names(dataset), self.index_name}
+        if self.is_stream:
+            own |= {self.shard_name(int(match[1])) for name in names if (match := re.match(r"shard-(\d+)", name))}
+        return [name for name in names if name in own]
 
-    def entry(self, dataset: DatasetPlan) -> dict[str, Any]:
+    def entry(self, dataset: DatasetPlan, left_out: int = 0) -> dict[str, Any]:
         """The entry for this write in the `writes` of the dataset's manifest."""
         written = {"split": dataset.split, "samples": dataset.samples, "shards": dataset.shards}
+        written |= {"left_out": left_out} if left_out else {}
         inputs = {"source": self.source, "options": self.options, "codecs": self.codecs}
         kind = {"append": True} if self.append else {}
         return {"generation": self.generation, **written, **inputs, **kind, **self._label_entry()}
@@ -179,7 +193,7 @@ def count_shards(samples: int, sample_size: float, options: JobOptions) -> int:
         return options.shards
     count = math.ceil(samples * sample_size / (options.shard_size or DEFAULT_SHARD_SIZE))
     if options.shard_size is None:
-        count = max(count, math.ceil(samples / _MOST_SAMPLES_BY_DEFAULT))
+        count = max(count, math.ceil(samples / MOST_SAMPLES_BY_DEFAULT))
     return max(1, min(count, samples, MAX_SHARDS))
 
 

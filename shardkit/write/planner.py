@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
-from shardkit.errors import BadSampleError, DataError, ShardkitError
+from shardkit.errors import BadSampleError, DataError, ShardkitError, UsageError
 from shardkit.formats.codecs import codec_of
 from shardkit.formats.container import ShardWriter
 from shardkit.formats.containers import CONTAINERS
@@ -23,7 +23,7 @@ from shardkit.storage.ranges import Int64s
 from shardkit.write.plan import DatasetPlan, Plan, count_shards, draw
 from shardkit.write.recipe.recipe import Recipe, codec_versions, infer_recipe
 from shardkit.write.request import Request
-from shardkit.write.tasks import SampleTask, Skip, load_samples, memory_of
+from shardkit.write.tasks import LEFT_OUT, SampleTask, Skip, load_samples, memory_of
 
 _MOST_MEASURED = 2000
 _PROBES = 16
@@ -72,16 +72,25 @@ def recipe_for(request: Request, split: Samples, like: Recipe | None) -> Recipe:
     """Infer a split's recipe from its samples, and measure the constants that it needs."""
     if not len(split):
         return like or infer_recipe(request.options.pixels, [], split.declared)
+    fault = None
     for numbers in _probes(split, request.options.source.seed):
         task = _InferTask(split.take(numbers), request.settings, like, len(split.examples))
         [recipe] = request.run([task])
         if not isinstance(recipe, Skip):
             break
+        fault = fault if recipe == LEFT_OUT else recipe.reason
     if isinstance(recipe, Skip):
-        raise _none_usable(recipe.reason)
+        if like is not None and fault is None:
+            return like
+        raise nothing_to_write(fault)
     CONTAINERS[request.options.job.format].check_fields(recipe.fields)
     for notice in recipe.notices:
         request.notices.add(notice)
+    return measure_recipe(request, split, recipe)
+
+
+def measure_recipe(request: Request, split: Samples, recipe: Recipe) -> Recipe:
+    """The recipe, with any constants that must be measured on the samples."""
     return recipe.with_statistics(_measure(request, split, recipe)) if recipe.needs_statistics else recipe
 
 
@@ -108,7 +117,8 @@ def plan_dataset(request: Request, name: str, split: Samples, recipe: Recipe) ->
         for field in recipe.fields
         if any(field.name in trial.shapes for trial in trials)
     }
-    return DatasetPlan(name, count, shards, _as_json(recipe.to_json()), round(count * size), count * min(sizes), shapes)
+    least = 0 if job.transform else count * min(sizes)  # A transform may leave out any number of samples.
+    return DatasetPlan(name, count, shards, _as_json(recipe.to_json()), round(count * size), least, shapes)
 
 
 def _note_lacking_fields(request: Request, recipe: Recipe) -> None:
@@ -127,9 +137,9 @@ def _try_samples(request: Request, split: Samples, recipe: Recipe) -> list[_Tria
         if trials := [trial for trial in results if not isinstance(trial, Skip)]:
             return trials
     last = next(result for result in results if isinstance(result, Skip))
-    if request.appending:
+    if request.appending or last == LEFT_OUT:
         return []
-    raise _none_usable(f"{split.origin(int(numbers[0]))}: {last.reason}")
+    raise nothing_to_write(f"{split.origin(int(numbers[0]))}: {last.reason}")
 
 
 def _probes(split: Samples, seed: int) -> Iterator[Int64s]:
@@ -142,13 +152,16 @@ def _probes(split: Samples, seed: int) -> Iterator[Int64s]:
             yield np.arange(start, min(start + _PROBES, count))
 
 
-def _measure(request: Request, split: Samples, recipe: Recipe) -> list[Any]:
-    numbers = draw(len(split), _MOST_MEASURED, request.options.source.seed)
+def _measure(request: Request, split: Samples, recipe: Recipe, most: int = _MOST_MEASURED) -> list[Any]:
+    numbers = draw(len(split), most, request.options.source.seed)
     count = min(len(numbers), max(4 * request.executor.cores, math.ceil(len(numbers) / _MOST_MEASURED_PER_TASK)))
     count = count if len(numbers) > 4 * _MOST_MEASURED_PER_TASK else 1  # Too few to be worth starting processes for.
     tasks = (_MeasureTask(split.take(some), request.settings, recipe) for some in np.array_split(numbers, count))
     with request.progress("Measuring", len(numbers)):
-        measured = [moments for some in request.run(tasks) for moments in some]
+        results = [moments for some in request.run(tasks) for moments in some]
+    measured = [moments for moments in results if not isinstance(moments, Skip)]
+    if len(measured) < _MOST_MEASURED // 2 and most < len(split) and LEFT_OUT in results:
+        return _measure(request, split, recipe, 4 * most)
     if not measured:
         raise DataError(
             f"--normalize auto: none of the {len(numbers):,} samples drawn can be decoded. Check the source."
@@ -160,8 +173,14 @@ def _common_shape(shapes: Sequence[tuple[int, ...]]) -> list[int | None]:
     return [int(sizes[0]) if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
 
 
-def _none_usable(example: str) -> DataError:
-    return DataError(f"Every sample would be skipped, so there is nothing to write. For instance, {example}")
+def nothing_to_write(fault: str | None) -> ShardkitError:
+    """The error for a source that gives no sample. `fault` is one sample's, or None if all were left out."""
+    if fault is None:
+        return UsageError(
+            "transform= returned None for every sample, which leaves it out, so there is nothing to write. "
+            "It must return a dict of fields for those that are to be kept."
+        )
+    return DataError(f"Every sample would be skipped, so there is nothing to write. For instance, {fault}")
 
 
 def _as_json(value: Any) -> Any:
@@ -171,18 +190,18 @@ def _as_json(value: Any) -> Any:
 
 @dataclass
 class _InferTask(SampleTask[Recipe | Skip]):
-    """Infers the recipe. A Skip says that no sample was usable."""
+    """Infers the recipe. A Skip says that no sample was usable, or that all were left out."""
 
     like: Recipe | None
     required: int
     """How many of the first samples are looked at however large they are."""
 
     def __call__(self, state: TaskState) -> Recipe | Skip:
-        probes, size, last = [], 0, Skip("there is none")
+        probes, size, last = [], 0, LEFT_OUT
         with closing(load_samples(self, self._checked, state, threaded=False)) as samples:
             for number, sample in enumerate(samples):
                 if isinstance(sample, Skip):
-                    last = Skip(f"{self.samples.origin(number)}: {sample.reason}")
+                    last = last if sample == LEFT_OUT else Skip(f"{self.samples.origin(number)}: {sample.reason}")
                     continue
                 probes.append((self.samples.origin(number), sample))
                 size += sum(map(_size_of, sample.values()))
@@ -204,13 +223,12 @@ class _InferTask(SampleTask[Recipe | Skip]):
 
 @dataclass
 class _MeasureTask(SampleTask[list[Any]]):
-    """Measures the moments of each usable sample, for `--normalize auto`."""
+    """Measures the moments of each sample, for `--normalize auto`."""
 
     recipe: Recipe
 
     def __call__(self, state: TaskState) -> list[Any]:
-        measured = load_samples(self, lambda sample, row, name, origin: self.recipe.measure(sample, origin), state)
-        return [moments for moments in measured if not isinstance(moments, Skip)]
+        return list(load_samples(self, lambda sample, row, name, origin: self.recipe.measure(sample, origin), state))
 
 
 @dataclass
@@ -222,7 +240,7 @@ class _TrialTask(SampleTask[list[_Trial | Skip]]):
 
     def __post_init__(self) -> None:
         # Rows are numbered from 0, because their digits add to the sizes and so could change the count of shards.
-        self.samples = replace(self.samples, rows=np.arange(len(self.samples)))
+        self.source_rows, self.samples = self.samples.rows, replace(self.samples, rows=np.arange(len(self.samples)))
 
     def __call__(self, state: TaskState) -> list[_Trial | Skip]:
         fields = self.recipe.fields

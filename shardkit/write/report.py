@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from shardkit.formats.manifest import Manifest
 from shardkit.formats.schema import Field
+from shardkit.text import Notices, counted, some
 from shardkit.write.destination import Destination
 from shardkit.write.plan import DatasetPlan
 from shardkit.write.recipe.recipe import Recipe
@@ -34,15 +35,18 @@ class DatasetResult:
     fields: tuple[Field, ...] = field(repr=False)
     classes: tuple[str, ...] | None = field(repr=False)
     skipped: list[dict[str, Any]] = field(repr=False)
-    """The `row`, `name` and `reason` of each sample that was left out."""
+    """The `row`, `name` and `reason` of each sample that could not be used."""
     truncated: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """For each cut image that `allow_truncated` took, the `row` and `name` of its sample."""
+    left_out: int = 0
+    """How many samples the transform left out."""
 
     @classmethod
     def finished(cls, out: Destination, split: str, manifest: Manifest) -> "DatasetResult":
         counts = manifest.samples, len(manifest.shards), manifest.size
         path, faulty = out.folder(split).locate(), (manifest.skipped, manifest.truncated)
-        return cls(split, path, *counts, manifest.fields, manifest.classes, *faulty)
+        left_out = sum(write.get("left_out", 0) for write in manifest.writes)
+        return cls(split, path, *counts, manifest.fields, manifest.classes, *faulty, left_out)
 
     @classmethod
     def planned(cls, out: Destination, dataset: DatasetPlan, classes: list[str] | None) -> "DatasetResult":
@@ -85,6 +89,10 @@ class Result:
     def truncated(self) -> list[dict[str, Any]]:
         return [entry for dataset in self.datasets for entry in dataset.truncated]
 
+    @property
+    def left_out(self) -> int:
+        return sum(dataset.left_out for dataset in self.datasets)
+
     def to_json(self) -> dict[str, Any]:
         datasets = [
             {**asdict(dataset), "fields": [entry.to_json() for entry in dataset.fields]} for dataset in self.datasets
@@ -92,6 +100,34 @@ class Result:
         totals = {"samples": self.samples, "size": self.size, "skipped": len(self.skipped), "written": self.written}
         totals["truncated"] = len(self.truncated)
         return {"status": self.status, **totals, "datasets": datasets, "notices": self.notices}
+
+
+def result_of(status: Status, datasets: list[DatasetResult], written: int, notices: Notices) -> Result:
+    """The result, with notices of what in the datasets may surprise their reader."""
+    for dataset in datasets:
+        for image in (each for each in dataset.fields if each.is_image):
+            first_axis = 1 if image.is_video else 0  # Videos may well differ in length.
+            if None in image.shape[first_axis : image.spatial_axes]:
+                notices.add(
+                    f"The images of {image.name!r} differ in size. To batch them, read patches(), give the Loader a "
+                    "transform that crops or resizes, or convert with --resize HxW, --crop or --pad."
+                )
+        if skipped := dataset.skipped:
+            notices.add(
+                f"{dataset.path}: {len(skipped):,} skipped, of {dataset.samples + len(skipped):,} samples. "
+                f"`shardkit info` lists them. The first is {skipped[0]['name']}: {skipped[0]['reason']}"
+            )
+        if dataset.left_out:
+            notices.add(
+                f"{dataset.path}: transform= left out {counted(dataset.left_out, 'sample')}, and {dataset.samples:,} "
+                "are stored."
+            )
+        if truncated := dataset.truncated:
+            notices.add(
+                f"{dataset.path}: {counted(len(truncated), 'truncated image')} taken, with the lost part left blank: "
+                f"{some([entry['name'] for entry in truncated], 3)}."
+            )
+    return Result(status, datasets, written, notices.texts)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -28,22 +28,26 @@ from shardkit.parallel.executor import Executor
 from shardkit.read.locator import is_range, label_order
 from shardkit.read.stored import StoredDataset
 from shardkit.sources import files
+from shardkit.sources.columns import Values
 from shardkit.sources.layout.caller import Caller, no_progress
 from shardkit.sources.listing import list_source
-from shardkit.sources.samples import Listing
+from shardkit.sources.samples import Listing, Samples
 from shardkit.sources.select import read_name_lists
 from shardkit.sources.shards.axes import reread_axes
 from shardkit.storage import open_store
 from shardkit.storage.urls import is_private, is_url
 from shardkit.text import Notices
 from shardkit.write import labels
-from shardkit.write.destination import Destination, refuse_overlap
+from shardkit.write.destination import Destination, just_written, refuse_overlap
 from shardkit.write.recipe.recipe import codec_versions
 from shardkit.write.recipe.storage import carried_options, check_storage
 from shardkit.write.report import show_progress
 from shardkit.write.tasks import LoadSettings, SampleTask, judge_death, worker_hooks
 
 T = TypeVar("T")
+STREAM = object()
+"""Stands for a source whose samples are yet to come, and so cannot be listed."""
+_STREAM = "the stream"
 _RESIZERS = ("cykooz.resizer", "warp")
 
 
@@ -66,6 +70,8 @@ class Request:
     @classmethod
     def build(cls, source: Any, path: str | os.PathLike[str], keywords: Mapping[str, Any]) -> "Request":
         """Parse the arguments of `convert`, look at OUT, and list the source. Nothing is written."""
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise UsageError(f"OUT cannot be {path!r}. Give the path of a new or empty folder.")
         notices = Notices()
         given = read_name_lists(given_options(keywords), notices)
         options = parse_options(given)
@@ -95,6 +101,8 @@ class Request:
         who = Caller(os.fspath(path), given_options(keywords), shown)
 
         def list_with(reading: SourceOptions) -> Listing:
+            if source is STREAM:
+                return Listing(_STREAM, [], {"": Samples(Values([]), Values([]), {})})
             return list_source(source, reading, known, may_add, who)
 
         with joblib.parallel_config(n_jobs=job.workers) if job.workers else nullcontext():  # Shards are scanned here.
@@ -135,18 +143,46 @@ class Request:
     def inputs(self) -> dict[str, Any]:
         """The `source` and `options` that a plan records, by which a later run sees whether anything has changed."""
         counts = {name: len(split) for name, split in self.listing.splits.items()}
-        like = None
+        like, kind = None, {"stream": True} if self.listing.where == _STREAM else {}
         if self.like is not None:
             like = hashlib.sha256(json.dumps([self.like.recipe, self.like.classes]).encode()).hexdigest()[:16]
         return {
-            "source": {"fingerprint": self.listing.fingerprint, "samples": counts},
+            "source": {"fingerprint": self.listing.fingerprint, "samples": counts, **kind},
             "options": {**self.options.to_json(), "like": like},
         }
 
     @cached_property
     def settings(self) -> LoadSettings:
         job, is_remote = self.options.job, any(map(is_url, self.listing.paths))
-        return LoadSettings(self.options.pixels, job.transform, job.on_error == "skip", is_remote, job.allow_truncated)
+        skip, seed = job.on_error == "skip", self.options.source.seed
+        return LoadSettings(self.options.pixels, job.transform, skip, is_remote, job.allow_truncated, seed)
+
+    def take_over(self, stack: ExitStack) -> None:
+        """Lock OUT for the life of `stack`, and check that it still holds what the request was built on."""
+        out, job = self.out, self.options.job
+        if not job.dry_run:
+            out.lock(stack, self.notices)
+        if Destination.survey(out.store, job.overwrite) != out:
+            raise just_written(out.store)
+        if not job.dry_run:
+            out.finish_commit()
+        out.refuse_nested_plan(self.listing.splits)
+        if not job.dry_run:
+            out.delete_partial_files()
+        if out.plan and out.plan.is_stream:  # It cannot be resumed, so it stands in nobody's way.
+            if not job.dry_run:
+                out.close_plan()
+            out.plan = None
+
+    def note_leaving_splits(self) -> None:
+        """Warn that a split that is overwritten alone shares nothing with the others."""
+        out = self.out
+        if out.parent is not None and out.siblings and self.like is None:
+            other = out.parent.locate("train" if "train" in out.siblings else min(out.siblings))
+            self.notices.add(
+                f"{out.store.locate()}: this becomes a dataset of its own, whose class ids and constants may differ "
+                f"from those of the other splits. To keep theirs, add --like {other}"
+            )
 
     def start_executor(self) -> Executor:
         """Choose where the tasks run. OUT must be locked by now, because workers on other hosts look for the lock."""

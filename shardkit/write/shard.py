@@ -1,9 +1,9 @@
 """Writes one shard and its piece of the index, and tells which shards of an interrupted run are finished."""
 
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, NamedTuple
@@ -15,6 +15,7 @@ from shardkit.formats.containers import CONTAINERS
 from shardkit.formats.index.build import IndexBuilder
 from shardkit.formats.index.index import Index
 from shardkit.formats.manifest import WORK_FOLDER, ShardInfo
+from shardkit.formats.schema import Field
 from shardkit.parallel.executor import TaskState
 from shardkit.parallel.threads import in_order
 from shardkit.sources.columns import BadValueError
@@ -22,15 +23,57 @@ from shardkit.storage.store import Store
 from shardkit.storage.urls import is_url
 from shardkit.write.blocks import prepare_block, samples_per_block
 from shardkit.write.recipe.recipe import Recipe
-from shardkit.write.tasks import SampleTask, Skip, load_samples
+from shardkit.write.tasks import LEFT_OUT, SampleTask, Skip, load_samples
 
 _WRITE_BACK_EVERY = 8 << 20
 _CHECKED_AT_ONCE = 16
 
 
+class OpenShard:
+    """A shard that is being written, with what its piece of the index will hold."""
+
+    def __init__(self, file: IO[bytes], container: str, fields: Sequence[Field]) -> None:
+        self.writer, self.index = ShardWriter(file, CONTAINERS[container], fields), IndexBuilder(fields)
+        self.skipped: list[dict[str, Any]] = []
+        self.truncated: list[dict[str, Any]] = []
+        self.left_out = 0
+        self._file, self._sent = file, 0
+
+    def add(self, item: Block | Record) -> None:
+        if isinstance(item, Block):
+            self.index.add_block(self.writer.add_block(item))
+        else:
+            with closing(item):
+                self.index.add(self.writer.add(item))
+        if self.writer.size - self._sent >= _WRITE_BACK_EVERY:
+            self._sent = _start_write_back(self._file, self._sent, self.writer.size)
+
+
+@contextmanager
+def open_shard(
+    store: Store, name: str, container: str, fields: Sequence[Field], expected: ShardInfo | None = None
+) -> Iterator[OpenShard]:
+    """Publish a shard and then its piece of the index, whose presence says that the shard is finished."""
+    with store.publish(name) as file:
+        shard = OpenShard(file, container, fields)
+        yield shard
+        shard.writer.finish()
+        size, checksum = shard.writer.size, shard.writer.checksum
+        if expected and (size, checksum) != (expected.size, expected.checksum):
+            raise DataError(
+                f"{store.locate(name)}: written again, the shard differs from the one that was lost, so "
+                "the source or an image library has changed. Restore it from a copy, or convert with --overwrite."
+            )
+    if expected is None:
+        meta = {"size": size, "checksum": checksum, "skipped": shard.skipped}
+        meta |= {key: value for key, value in (("truncated", shard.truncated), ("left_out", shard.left_out)) if value}
+        with store.child(WORK_FOLDER).publish(_piece_name(name)) as file:
+            shard.index.write(file, meta)
+
+
 @dataclass
 class ShardTask(SampleTask[None]):
-    """Publishes a shard and then its piece of the index, whose presence says that the shard is finished."""
+    """Writes some of a source's samples as one shard."""
 
     store: Store
     name: str
@@ -40,33 +83,17 @@ class ShardTask(SampleTask[None]):
     """In a repair, the lost shard that this one must equal. The index exists already, so no piece is written."""
 
     def __call__(self, state: TaskState) -> None:
-        samples, work = self.samples, self.store.child(WORK_FOLDER)
-        index, skipped = IndexBuilder(self.recipe.fields), []
-        with self.store.publish(self.name) as file, closing(self._prepared(state, work)) as prepared:
-            writer, sent = ShardWriter(file, CONTAINERS[self.container], self.recipe.fields), 0
+        work = self.store.child(WORK_FOLDER)
+        opened = open_shard(self.store, self.name, self.container, self.recipe.fields, self.expected)
+        with opened as shard, closing(self._prepared(state, work)) as prepared:
             for number, item in prepared:
-                if isinstance(item, Skip):
-                    skipped.append(
-                        {"row": int(samples.rows[number]), "name": samples.name(number), "reason": item.reason}
-                    )
-                elif isinstance(item, Block):
-                    index.add_block(writer.add_block(item))
+                if item == LEFT_OUT:
+                    shard.left_out += 1
+                elif isinstance(item, Skip):
+                    shard.skipped.append({**self.entry(number), "reason": item.reason})
                 else:
-                    with closing(item):
-                        index.add(writer.add(item))
-                if writer.size - sent >= _WRITE_BACK_EVERY:
-                    sent = _start_write_back(file, sent, writer.size)
-            writer.finish()
-            self._check(writer)
-        if self.expected is None:
-            with work.publish(_piece_name(self.name)) as file:
-                index.write(file, {"size": writer.size, "checksum": writer.checksum, "skipped": skipped, **self._cut()})
-
-    def _cut(self) -> dict[str, Any]:
-        """For the piece of the index: the row and name of a sample for each of its cut images, if there are any."""
-        numbers = [number for number, count in sorted(self.cut_images.items()) for _ in range(count)]
-        entries = [{"row": int(self.samples.rows[number]), "name": self.samples.name(number)} for number in numbers]
-        return {"truncated": entries} if entries else {}
+                    shard.add(item)
+            shard.truncated += self.truncated()
 
     def _prepared(self, state: TaskState, work: Store) -> Generator[tuple[int, Block | Record | Skip]]:
         """The samples in order, with their numbers: in blocks for as long as that works, and then one by one.
@@ -105,18 +132,12 @@ class ShardTask(SampleTask[None]):
         held = (record.payloads.get(field.name) for field in self.recipe.fields if not field.is_video)
         return sum(payload.size for payload in held if payload is not None)
 
-    def _check(self, writer: ShardWriter) -> None:
-        if self.expected and (writer.size, writer.checksum) != (self.expected.size, self.expected.checksum):
-            raise DataError(
-                f"{self.store.locate(self.name)}: written again, the shard differs from the one that was lost, so "
-                "the source or an image library has changed. Restore it from a copy, or convert with --overwrite."
-            )
-
 
 class FinishedShard(NamedTuple):
     info: ShardInfo
     skipped: list[dict[str, Any]]
     truncated: list[dict[str, Any]]
+    left_out: int
 
 
 def open_piece(store: Store, shard: str) -> Index:
@@ -133,7 +154,9 @@ def _finished_shard(store: Store, shard: str) -> FinishedShard | None:
     except DamagedError:
         return None
     info = ShardInfo(shard, piece.meta["size"], piece.meta["checksum"], piece.columns["row"].rows)
-    finished = FinishedShard(info, piece.meta["skipped"], piece.meta.get("truncated", []))
+    finished = FinishedShard(
+        info, piece.meta["skipped"], piece.meta.get("truncated", []), piece.meta.get("left_out", 0)
+    )
     return finished if store.size(shard) == info.size else None
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from shardkit.errors import BadSampleError, DataError, ShardkitError, StorageError, UsageError, printable
 from shardkit.formats.manifest import WORK_FOLDER
+from shardkit.formats.schema import Field
 from shardkit.options import PixelOptions, SampleFunction
 from shardkit.parallel.dask import WorkerHooks
 from shardkit.parallel.executor import Death, TaskState
@@ -20,17 +21,20 @@ from shardkit.parallel.threads import in_order
 from shardkit.pixels.color import recolor
 from shardkit.pixels.decode import decoded_shape, open_picture
 from shardkit.pixels.picture import ids_of
+from shardkit.read.sample import Origin, Sample
 from shardkit.sources import files
 from shardkit.sources.archives import store as archives
 from shardkit.sources.rasters import with_cut_images_completed, with_geotiffs_aligned, with_no_data_masked
 from shardkit.sources.samples import ImageFile, Samples, SourceSample, Volume
 from shardkit.sources.shards.values import INFLATED, StoredValue
+from shardkit.storage.ranges import Int64s
 from shardkit.storage.store import LOCK, Store
 from shardkit.text import Notices
+from shardkit.transforms.base import BuiltIn, Compose
 from shardkit.write.recipe.assign import is_mask
 from shardkit.write.recipe.recipe import codec_versions
 from shardkit.write.recipe.scans import on_one_grid
-from shardkit.write.recipe.values import Pixels, array_of, is_pillow_image, located, plain
+from shardkit.write.recipe.values import Pixels, array_of, is_pillow_image, located, named_in, plain
 
 T = TypeVar("T")
 _MOST_SAMPLES_AHEAD = 16
@@ -40,9 +44,13 @@ _CRASHED = "it crashes the process that decodes it"
 
 
 class Skip(NamedTuple):
-    """Stands for the result of a sample that was left out."""
+    """Stands for the result of a sample that is not stored."""
 
     reason: str
+
+
+LEFT_OUT = Skip("transform= leaves it out")
+"""The user's choice, and no fault of the sample. Such samples are only counted, since they may be most of a source."""
 
 
 class LoadSettings(NamedTuple):
@@ -54,6 +62,7 @@ class LoadSettings(NamedTuple):
     """Whether a sample that cannot be decoded is left out, instead of failing the task."""
     is_remote: bool
     allow_truncated: bool = False
+    seed: int = 0
 
 
 @dataclass
@@ -68,9 +77,19 @@ class SampleTask(ABC, Generic[T]):
     """Whether a worker died at this task. Its samples then go one by one, so that the one at fault can be named."""
     cut_images: dict[int, int] = field(default_factory=dict, kw_only=True)
     """For each sample loaded so far that had cut images, how many were completed."""
+    source_rows: Int64s | None = field(default=None, kw_only=True)
+    """The rows that a transform sees, where `samples` has been given others."""
 
     @abstractmethod
     def __call__(self, state: TaskState) -> T: ...
+
+    def entry(self, number: int) -> dict[str, Any]:
+        """A sample as a manifest lists it."""
+        return {"row": int(self.samples.rows[number]), "name": self.samples.name(number)}
+
+    def truncated(self) -> list[dict[str, Any]]:
+        """The entry of a sample for each of its cut images."""
+        return [self.entry(number) for number, count in sorted(self.cut_images.items()) for _ in range(count)]
 
 
 def load_samples(
@@ -122,15 +141,18 @@ def _worked_on(
     number: int,
     origin: str,
     work: Callable[[SourceSample, int, str, str], T],
-) -> T:
+) -> T | Skip:
     """Align, transform and work on a sample. Only one that fails is searched for cut images, and tried again."""
     samples, settings = task.samples, task.settings
     masks = partial(is_mask, options=settings.pixels)
 
-    def attempt(sample: SourceSample) -> T:
+    def attempt(sample: SourceSample) -> T | Skip:
         sample = on_one_grid(with_geotiffs_aligned(sample, masks), settings.pixels, origin)
         if settings.transform is not None:
-            sample = _transformed(sample, settings.transform, settings.pixels, origin)
+            row = int((samples.rows if task.source_rows is None else task.source_rows)[number])
+            if (changed := _transformed(sample, settings, samples.name(number), row, origin)) is None:
+                return LEFT_OUT
+            sample = changed
         return work(sample, int(samples.rows[number]), samples.name(number), origin)
 
     try:
@@ -144,7 +166,8 @@ def _worked_on(
         if not settings.allow_truncated:
             raise BadSampleError(f"{error} To take what decodes of it, add --allow-truncated.") from error
     result = attempt(whole)
-    task.cut_images[number] = count
+    if result is not LEFT_OUT:
+        task.cut_images[number] = count
     return result
 
 
@@ -256,17 +279,33 @@ def memory_of(value: object) -> int:
     return len(value) if isinstance(value, bytes | str) else 0
 
 
-def _transformed(sample: SourceSample, transform: SampleFunction, options: PixelOptions, origin: str) -> SourceSample:
-    decoded = decoded_for_transform(sample, options, origin)
+def _transformed(sample: SourceSample, settings: LoadSettings, name: str, row: int, origin: str) -> SourceSample | None:
+    transform = settings.transform
+    assert transform is not None
+    values = decoded_for_transform(sample, settings.pixels, origin)
+    decoded = Sample(values, _fields_by_role(values, settings.pixels), Origin(name, row, is_converting=True))
     try:
-        result = transform(decoded)
+        if isinstance(transform, Compose | BuiltIn):
+            result = transform(decoded, np.random.default_rng([settings.seed, row]))
+        else:
+            result = transform(decoded)
     except (ShardkitError, MemoryError):
         raise
     except Exception as error:
         raise DataError(f"{origin}: transform= raised {type(error).__name__}: {error}") from error
+    if result is None:
+        return None
     if not isinstance(result, Mapping):
-        raise UsageError(f"{origin}: transform= returned {type(result).__name__}. It must return a dict of fields.")
+        raise UsageError(
+            f"{origin}: transform= returned {type(result).__name__}. It must return a dict of fields, or None to "
+            "leave the sample out."
+        )
     return with_pictures_marked(dict(result), sample, origin)
+
+
+def _fields_by_role(sample: SourceSample, options: PixelOptions) -> dict[str, Field]:
+    """Stand-ins for the fields whose roles the options give, so that built-in transforms move them."""
+    return {name: Field(name, "array", role=role.name) for name, role in named_in(options) if name in sample}
 
 
 def decoded_for_transform(sample: SourceSample, options: PixelOptions, origin: str) -> SourceSample:

@@ -189,7 +189,7 @@ def test_a_lambda_transform_runs_in_workers_before_the_image_options(photos, tmp
 def test_a_failing_transform_names_the_sample_and_is_never_skipped(photos, tmp_path):
     with pytest.raises(DataError, match=r"0\.png: transform= raised KeyError"):
         convert(photos, tmp_path / "out", transform=lambda sample: sample["absent"], on_error="skip")
-    with pytest.raises(UsageError, match="returned NoneType"):
+    with pytest.raises(UsageError, match="returned None for every sample"):
         convert(photos, tmp_path / "out", transform=lambda sample: None)
 
 

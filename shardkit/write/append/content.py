@@ -71,9 +71,7 @@ def differing_fields(
     """For each sample, the fields in which it differs from its record. The shards are read, and no checksum trusted."""
     settings = request.settings._replace(skip=True)
     tasks = (
-        _CompareTask(
-            replace(samples.take(run), rows=np.arange(len(run))), settings, dataset, records[run], allow_rounding
-        )
+        _CompareTask(samples.take(run), settings, dataset, records[run], allow_rounding)
         for run in _runs(request, samples)
     )
     return (names for found in request.run(tasks) for names in found)
@@ -124,6 +122,9 @@ class _CompareTask(SampleTask[list[list[str] | Skip]]):
     dataset: StoredDataset
     records: Int64s
     allow_rounding: bool
+
+    def __post_init__(self) -> None:
+        self.source_rows, self.samples = self.samples.rows, replace(self.samples, rows=np.arange(len(self.samples)))
 
     def __call__(self, state: TaskState) -> list[list[str] | Skip]:
         dataset, recipe = self.dataset, Recipe.from_json(self.dataset.manifest.recipe)

@@ -10,7 +10,7 @@ from shardkit.text import counted, some
 from shardkit.write.append.content import Content
 from shardkit.write.append.moves import pair_moved
 from shardkit.write.append.pairing import Pair, Pairing, Side
-from shardkit.write.tasks import Skip
+from shardkit.write.tasks import LEFT_OUT, Skip
 
 _RANDOM_SAMPLES, _RANDOM_TRIES = 16, 64
 
@@ -24,7 +24,20 @@ def find_new(pairing: Pairing) -> dict[str, Int64s]:
     retried = [number for number in source.unpaired() if source.place(number) in pairing.skipped]
     pairing.load(retried, (), are_new=True)
     still_unusable = pairing.unusable.keys() & retried
-    return source.by_split(number for number in source.unpaired() if number not in still_unusable)
+    unwanted = still_unusable | _left_out(pairing)
+    return source.by_split(number for number in source.unpaired() if number not in unwanted)
+
+
+def _left_out(pairing: Pairing) -> set[int]:
+    """The source's samples that the dataset lacks and the transform leaves out."""
+    if pairing.request.options.job.transform is None:
+        return set()
+    lacking = pairing.source.unpaired()
+    pairing.load(lacking, (), are_new=True)
+    left_out = {number for number in lacking if pairing.unusable.get(number) == LEFT_OUT.reason}
+    if left_out:
+        pairing.request.notices.add(f"transform= leaves out {counted(len(left_out), 'sample')} of this source.")
+    return left_out
 
 
 def _pair_by_name(pairing: Pairing) -> list[Pair]:

@@ -15,6 +15,7 @@ from shardkit.write.plan import DatasetPlan, Plan, index_names
 from shardkit.write.planner import new_plan, plan_dataset, recipe_for
 from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.request import Request
+from shardkit.write.tasks import LEFT_OUT
 
 
 def plan_append(request: Request) -> Plan | None:
@@ -34,11 +35,10 @@ def plan_append(request: Request) -> Plan | None:
     _refuse_unknown_label_order(request, pairing)
     datasets = []
     for name, rows in _rows_of_new(request, pairing, new).items():
-        planned = plan_dataset(
-            request, name, replace(splits[name].take(new[name]), rows=rows, examples=()), recipe_of(name)
-        )
+        planned = plan_dataset(request, name, replace(splits[name].take(new[name]), examples=()), recipe_of(name))
         datasets.append(replace(planned, numbers=new[name].tolist(), rows=rows.tolist()))
-    if known := sum(map(len, splits.values())) - sum(map(len, new.values())):
+    left_out = sum(pairing.unusable.get(number) == LEFT_OUT.reason for number in pairing.source.unpaired())
+    if known := sum(map(len, splits.values())) - sum(map(len, new.values())) - left_out:
         request.notices.add(f"{known:,} of the source's samples are known to the dataset, and are not added.")
     classes = request.listing.classes
     for name, manifest in out.datasets.items():  # Every split learns of a new class, and of a new split.

@@ -27,7 +27,7 @@ def repair_tasks(request: Request) -> tuple[list[ShardTask], DataError | None]:
         if all(sizes.get(shard.name) == shard.size for shard in manifest.shards):
             continue
         finder, recipe = _Finder(request, split), Recipe.from_json(manifest.recipe)
-        for shard in manifest.shards:
+        for number, shard in enumerate(manifest.shards):
             records, start = np.arange(start, start + shard.samples), start + shard.samples
             if sizes.get(shard.name) != shard.size:
                 rows, names = index.numbers("row", records), list(index.values(NAME, records))
@@ -36,7 +36,11 @@ def repair_tasks(request: Request) -> tuple[list[ShardTask], DataError | None]:
                 except DataError as error:
                     failure = failure or error
                     continue
-                tasks.append(ShardTask(samples, settings, store, shard.name, manifest.container, recipe, shard))
+                is_appended = number >= manifest.writes[0]["shards"]  # Only an append gives samples other rows.
+                samples, seen = replace(samples, rows=rows), samples.rows if is_appended else rows
+                tasks.append(
+                    ShardTask(samples, settings, store, shard.name, manifest.container, recipe, shard, source_rows=seen)
+                )
     return tasks, failure
 
 
@@ -50,11 +54,11 @@ class _Finder:
             self._splits += [samples for name, samples in splits.items() if name != split]
 
     def find(self, shard: str, rows: Int64s, names: list[str]) -> Samples:
-        """The samples of a lost shard, under the rows that they have in the dataset."""
+        """The samples of a lost shard, under the rows that they have in the source."""
         if not self._splits:
             raise _not_in_source(shard, "its split")
         numbers = [self._number_of(shard, row, name) for row, name in zip(rows.tolist(), names, strict=True)]
-        return replace(self._stacked.take(np.array(numbers, np.int64)), rows=rows)
+        return self._stacked.take(np.array(numbers, np.int64))
 
     def _number_of(self, shard: str, row: int, name: str) -> int:
         start = 0
@@ -69,7 +73,7 @@ class _Finder:
 
     @cached_property
     def _stacked(self) -> Samples:
-        return Samples.stack(self._splits)
+        return replace(Samples.stack(self._splits), rows=np.concatenate([split.rows for split in self._splits]))
 
     @cached_property
     def _by_name(self) -> dict[str, int]:

@@ -1,0 +1,202 @@
+"""Encodes a stream's samples on threads, and writes them in order into one shard after another."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import ShardkitError, UsageError
+from shardkit.formats.block import Block
+from shardkit.formats.container import Record
+from shardkit.formats.manifest import WORK_FOLDER
+from shardkit.parallel.executor import TaskState
+from shardkit.sources.columns import Values
+from shardkit.sources.samples import Ref, Samples, SourceSample
+from shardkit.write.blocks import prepare_block, samples_per_block
+from shardkit.write.plan import DEFAULT_SHARD_SIZE, MOST_SAMPLES_BY_DEFAULT, Plan
+from shardkit.write.recipe.recipe import Recipe
+from shardkit.write.request import Request
+from shardkit.write.shard import OpenShard, open_shard
+from shardkit.write.stream.items import Item, ItemTask
+from shardkit.write.tasks import LEFT_OUT, Skip
+
+THREAD_NAME = "shardkit-writer"
+MOST_OPEN_SHARDS = 32  # Each holds a descriptor and, for a URL, a part of its upload.
+_RUN_BYTES = 4 << 20
+_RUNS_IN_A_SHARD = 16  # At least, since a shard cannot end inside a block.
+_MOST_RECORDS = 32  # In a run that is no block. Small files may decode to large images.
+_LARGEST_IN_BLOCKS = 32 << 10  # For larger samples, a block's two more copies cost more than it saves.
+_MOST_WAITING_BYTES = 256 << 20
+
+
+@dataclass
+class Omissions:
+    """The samples that were not stored whole, or not at all."""
+
+    skipped: list[dict[str, Any]] = field(default_factory=list)
+    truncated: list[dict[str, Any]] = field(default_factory=list)
+    left_out: int = 0
+
+    def add(self, item: Item, skip: Skip) -> None:
+        if skip == LEFT_OUT:
+            self.left_out += 1
+        else:
+            self.skipped.append(item.skipped(skip.reason))
+
+
+class Shards:
+    """The shards of a stream. Each is filled up to its size in turn or, if their number is given, all in rotation."""
+
+    def __init__(self, request: Request, plan: Plan, recipe: Recipe, total: int | None) -> None:
+        """`total` is the number of samples to come, where they have been counted."""
+        self.count = 0
+        self._job, self._store, self._plan, self._recipe = request.options.job, request.out.store, plan, recipe
+        self._total = total
+        self._in_rotation = bool(self._job.shards and self._job.shards <= MOST_OPEN_SHARDS)
+        self._open: list[OpenShard] = []
+        self._stack = ExitStack()
+        self._samples = self._first = self._last_start = 0
+
+    def add(self, item: Record | Block) -> None:
+        if self._in_rotation:
+            if len(self._open) < (self._job.shards or 0):
+                self._open_another()
+        elif isinstance(item, Record):  # A block cannot begin a shard.
+            if not self._open or self._is_full(self._open[0].writer.size):
+                self._begin_next()
+            self._last_start = self._open[0].writer.size
+        self._open[self._samples % len(self._open)].add(item)
+        self._samples += len(item) if isinstance(item, Block) else 1
+
+    def finish(self, omissions: Omissions) -> None:
+        while self.count < (self._job.shards or 1):
+            self._begin_next()
+        last = self._open[-1]
+        last.skipped, last.truncated, last.left_out = omissions.skipped, omissions.truncated, omissions.left_out
+        self._stack.close()
+
+    def discard(self) -> None:
+        dropped = UsageError("The shard is given up.")
+        with suppress(ShardkitError):
+            self._stack.__exit__(type(dropped), dropped, None)
+
+    def _is_full(self, size: int) -> bool:
+        job = self._job
+        if job.shards:
+            return self._samples * job.shards >= self.count * (self._total or 0)
+        if job.shard_size is None and self._samples - self._first >= MOST_SAMPLES_BY_DEFAULT:
+            return True
+        return size + (size - self._last_start) > (job.shard_size or DEFAULT_SHARD_SIZE)
+
+    def _begin_next(self) -> None:
+        self._stack.close()
+        self._open, self._first = [], self._samples
+        self._open_another()
+
+    def _open_another(self) -> None:
+        opened = open_shard(self._store, self._plan.shard_name(self.count), self._job.format, self._recipe.fields)
+        self._open.append(self._stack.enter_context(opened))
+        self.count += 1
+
+
+class Encoder:
+    """Cuts a stream into runs, which any thread prepares and one thread writes. The cuts depend on the data alone."""
+
+    def __init__(
+        self,
+        request: Request,
+        recipe: Recipe,
+        check: Callable[[SourceSample, str], None],
+        shards: Shards,
+        omissions: Omissions,
+    ) -> None:
+        """`check` is for what the transform gives."""
+        job, cores = request.options.job, request.executor.cores
+        self.shards = shards
+        self._recipe, self._check, self._omissions = recipe, check, omissions
+        self._settings, self._spool = request.settings, request.out.store.child(WORK_FOLDER).spool
+        self._run_bytes = min(_RUN_BYTES, (job.shard_size or DEFAULT_SHARD_SIZE) // _RUNS_IN_A_SHARD)
+        self._may_use_blocks, self._in_blocks = not job.shards, False
+        self._run: list[Item] = []
+        self._size = 0
+        self._waiting: deque[tuple[Future[None], int]] = deque()
+        self._cores, self._state = cores, TaskState()
+        self._preparing, self._writing = ThreadPoolExecutor(cores, THREAD_NAME), ThreadPoolExecutor(1, THREAD_NAME)
+
+    def put(self, item: Item) -> None:
+        """Queue a sample, and wait while too many are queued. Raises what an earlier sample has met with."""
+        if not self._run:
+            self._in_blocks = self._suits_blocks(item)
+        self._run.append(item)
+        self._size += item.size
+        if self._size >= self._run_bytes or (len(self._run) >= _MOST_RECORDS and not self._in_blocks):
+            self._send()
+        while self._waiting and self._waiting[0][0].done():
+            self._waiting.popleft()[0].result()
+
+    def finish(self) -> None:
+        if self._run:
+            self._send()
+        while self._waiting:
+            self._waiting.popleft()[0].result()
+        self.shards.finish(self._omissions)
+
+    def close(self) -> None:
+        """End the threads, and drop the shards that are unfinished."""
+        self._state.threads = 0
+        for threads in (self._preparing, self._writing):
+            threads.shutdown(cancel_futures=True)
+        self._run = []
+        self._waiting.clear()
+        self.shards.discard()
+
+    def _send(self) -> None:
+        run, size, self._run, self._size = self._run, self._size, [], 0
+        if self._cores == 1:
+            self._write(run, lambda: self._prepare(run, self._in_blocks))
+            return
+        prepared = self._preparing.submit(self._prepare, run, self._in_blocks)
+        self._waiting.append((self._writing.submit(self._write, run, prepared.result), size))
+        while len(self._waiting) > self._cores + 2 or (
+            len(self._waiting) > 1 and sum(size for _, size in self._waiting) > _MOST_WAITING_BYTES
+        ):
+            self._waiting.popleft()[0].result()
+
+    def _suits_blocks(self, item: Item) -> bool:
+        is_small = self._may_use_blocks and item.size <= _LARGEST_IN_BLOCKS
+        return is_small and samples_per_block(self._recipe, _table([item]), self._settings) > 0
+
+    def _prepare(self, run: list[Item], in_blocks: bool) -> list[Record | Block | Skip]:
+        if in_blocks and len(run) > 2 and all(item.sample.keys() == run[0].sample.keys() for item in run):
+            with suppress(ShardkitError):  # Only one by one can a bad sample be named or skipped.
+                block, first = prepare_block(self._recipe, _table(run), slice(1, None)), self._prepare(run[:1], False)
+                if block is not None and isinstance(first[0], Record):
+                    return [*first, block]
+        task = ItemTask.of(run, self._settings, self._record)
+        records = task(self._state)
+        self._omissions.truncated += task.truncated()
+        return list(records)
+
+    def _record(self, sample: SourceSample, row: int, name: str, origin: str) -> Record:
+        if self._settings.transform:
+            self._check(sample, origin)
+        return self._recipe.prepare(sample, row, name, origin, self._spool)
+
+    def _write(self, run: list[Item], prepared: Callable[[], list[Record | Block | Skip]]) -> None:
+        for item, result in zip(run, prepared(), strict=False):
+            self._state.check()
+            if isinstance(result, Skip):
+                self._omissions.add(item, result)
+            else:
+                self.shards.add(result)
+
+
+def _table(run: list[Item]) -> Samples:
+    """Items that have the same fields, with a column for each."""
+    fields = {name: Ref(Values([item.sample[name] for item in run])) for name in run[0].sample}
+    names = Values([item.name for item in run])
+    return Samples(names, names, fields, np.array([item.row for item in run], np.int64))

@@ -1,0 +1,146 @@
+"""Takes a sample from the caller: copies its values, chooses its fields, and turns its label into a class id."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import BadSampleError, DataError, ShardkitError, UsageError
+from shardkit.pixels.picture import decoding
+from shardkit.sources import files
+from shardkit.sources.python import as_dict, pillow_as_file
+from shardkit.text import some
+from shardkit.write.labels import known_classes
+from shardkit.write.recipe.values import is_pillow_image, located, plain
+from shardkit.write.request import Request
+from shardkit.write.stream.items import Item
+from shardkit.write.tasks import memory_of
+
+_IMMUTABLE = {int, float, bool, str, bytes, type(None)}
+_FRAMING_BYTES = 1024  # For each field. It also stands for what a value costs in memory.
+_LIST_ITEM_BYTES = 32
+
+
+class Intake:
+    """Applies the options that read a source."""
+
+    def __init__(self, request: Request) -> None:
+        options = request.options
+        self._options, self._appending = options.source, request.appending
+        self._wants_files = options.job.transform is not None or options.pixels.encode == "original"
+
+    def take(self, given: Any, item: Item) -> Item:
+        """The empty `item`, filled with the sample given."""
+        sample, origin, size = item.sample, item.origin, 0
+        for key, value in self._chosen(as_dict(given, origin), origin).items():
+            try:
+                if is_pillow_image(value):
+                    sample[str(key)] = self._picture(value, f"{origin}: field {key!r}")
+                    size += value.width * value.height * len(value.getbands())
+                else:
+                    sample[str(key)], held = _copied(value, self._options.max_json_depth)
+                    size += held
+            except ShardkitError as error:
+                raise located(error, origin, key, None) from error
+        if size > self._options.max_sample_bytes:
+            files.check_size(origin, size, self._options.max_sample_bytes)
+        if len(sample) > self._options.max_fields:
+            raise DataError(f"{origin}: it has {len(sample):,} fields. Choose some, or raise max_fields=.")
+        return item._replace(size=size + _FRAMING_BYTES * len(sample))
+
+    def _chosen(self, sample: Mapping[Any, Any], origin: str) -> Mapping[Any, Any]:
+        """The sample under `fields=` and `label=`. One that is appended may come as the dataset stores it."""
+        renames, (label, *others) = dict(self._options.fields or ()), self._options.label or [None]
+        if not (renames or label):
+            return sample
+        sources = renames or {key: key for key in sample if key != label}
+        if label and not others:
+            sources = {**sources, "label": label if label in sample else renames.get(label, label)}
+        if not self._appending and (lacking := [old for old in sources.values() if old not in sample]):
+            raise DataError(
+                f"{origin}: it has no field {lacking[0]!r}, which an option names. It has {some(sample, 20)}. "
+                "Give None where a sample has no value."
+            )
+        return {new: sample[old] if old in sample else sample.get(new) for new, old in sources.items()}
+
+    def _picture(self, image: Any, path: str) -> Any:
+        with decoding("image"):
+            if self._wants_files or image.mode not in ("RGB", "L"):
+                return pillow_as_file(image, path)
+            copy = image.copy()
+        copy.info = {}  # Its pixels are stored as they are, whatever rotation its file had.
+        return copy
+
+
+def _copied(value: Any, depth: int) -> tuple[Any, int]:
+    """A value that shares nothing mutable with the one given, and roughly its bytes."""
+    if type(value) in _IMMUTABLE:
+        return value, memory_of(value)
+    value = plain(value)
+    if isinstance(value, np.ndarray):
+        return value.copy(), value.nbytes
+    if not isinstance(value, list | dict):
+        return value, memory_of(value)
+    if not depth:
+        raise BadSampleError("it is nested too deeply. If that is right, raise max_json_depth=.")
+    size = _LIST_ITEM_BYTES * len(value)
+    if isinstance(value, list) and {int, float}.issuperset(map(type, value)):
+        return list(value), size
+    pairs = [_copied(each, depth - 1) for each in (value.values() if isinstance(value, dict) else value)]
+    copies, size = [copy for copy, _ in pairs], size + sum(held for _, held in pairs)
+    return dict(zip(value, copies, strict=True)) if isinstance(value, dict) else copies, size
+
+
+class Labels:
+    """The classes of a stream, and the id of each label."""
+
+    def __init__(self, request: Request, given: Sequence[str] | None) -> None:
+        """`given` are the classes that the caller lists."""
+        out, like = request.out, request.like
+        known = known_classes([like], like.classes) if like else None
+        if request.appending:
+            known = known_classes(out.datasets.values(), out.known_classes())
+        self._given, self._are_plain = given or (), known == ()
+        self._may_grow = not (given or like)
+        self.ids = {name: number for number, name in enumerate(dict.fromkeys([*(known or ()), *self._given]))}
+        if (new := list(self.ids)[len(known or ()) :]) and known is not None and (like or self._are_plain):
+            raise UsageError(f"classes= lists {some(new)}, which the other dataset lacks. Leave the option out.")
+        self.are_settled = bool(self.ids) or self._are_plain
+        """Whether the ids stand. If not, text labels are numbered as they come, until `sort` is called."""
+        self._is_text: bool | None = None
+
+    def number(self, item: Item) -> None:
+        """Turn the item's label into its id."""
+        label = item.sample.get("label")
+        if isinstance(label, np.ndarray) and label.size == 1:
+            label = item.sample["label"] = label.reshape(())[()]
+        if label is None:
+            return
+        try:
+            item.sample["label"] = self._id_of(label)
+        except DataError as error:
+            raise located(error, item.origin, "label", None) from None
+
+    def _id_of(self, label: Any) -> Any:
+        if isinstance(label, bytes) and self._given:  # As TensorFlow gives text.
+            label = label.decode(errors="surrogateescape")
+        is_text = isinstance(label, str)
+        if (is_text and self._are_plain) or (not self.are_settled and self._is_text not in (None, is_text)):
+            raise DataError(f"it holds {label!r}, but some labels are text and others not. Make them all alike.")
+        self._is_text = is_text
+        if is_text and (self._may_grow or label in self.ids):
+            return self.ids.setdefault(str(label), len(self.ids))
+        names = self._given or self.ids
+        if not self.ids or (isinstance(label, np.ndarray) and label.shape == (len(self.ids),)):
+            return label
+        if isinstance(label, int | np.integer | np.bool_) and -1 <= label < len(names):
+            return self.ids[self._given[int(label)]] if self._given and label >= 0 else int(label)
+        raise DataError(
+            f"{label!r} is neither the name nor the id of a class ({some(names)}). Correct it, or list every class "
+            "in classes=."
+        )
+
+    def sort(self) -> list[int]:
+        """Number the classes in the order of their names, as for any source. Returns the new id for each old one."""
+        before, self.ids = self.ids, {name: number for number, name in enumerate(sorted(self.ids))}
+        return [self.ids[name] for name in before]
