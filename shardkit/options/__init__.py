@@ -83,8 +83,14 @@ class SourceOptions(OptionSet):
     frames: bool = option(
         switch, help="Each folder of images is one video.",
         group="Video", default=False, applies_to="folders of frames", in_bench=True)
+    annotations: str | None = _samples(
+        choice(("coco", "voc", "yolo")), "coco|voc|yolo", "Read the folder's boxes, which are in this format.",
+        applies_to="one folder of annotated images", append="taken")
+    instances: bool = _samples(
+        switch, help="Also store a mask for each box.",
+        default=False, applies_to="COCO and YOLO annotations", like="taken")
     root: str | None = _samples(
-        parsers.text, "DIR", "Where a table's files are. Default: beside it.", in_bench=True,
+        parsers.text, "DIR", "Where the files of a table or of annotations are. Default: beside it.", in_bench=True,
         applies_to="tables whose cells name files", store=lambda root: root and redact(root), append="ignored")
     stack: tuple[parsers.Stack, ...] | None = _samples(
         parsers.stacks, "NAME=A..Z[:HxW]", "One array from a table's columns, or from one cell.",

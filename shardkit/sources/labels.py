@@ -182,7 +182,7 @@ def assign_ids(
 
     is_text = isinstance(first, str)
     if not is_text and not own and known and (named := _named_by_number(listing, columns, known, options.classes)):
-        classes = _final_classes(listing, list(named.values()), options.classes, known, may_add)
+        classes = final_classes(listing, list(named.values()), options.classes, known, may_add)
         ids = {name: number for number, name in enumerate(classes)}
         _replace_labels(listing, columns, {number: ids[name] for number, name in named.items()})
         return classes
@@ -204,7 +204,7 @@ def assign_ids(
         own = _text_classes(listing, columns, own)
         if not is_confirmed and listing.paths:
             report_classes(listing, own, options)
-    classes = _final_classes(listing, own or (), options.classes, known, may_add)
+    classes = final_classes(listing, own or (), options.classes, known, may_add)
     ids = {name: number for number, name in enumerate(classes)}
     plain = _plain_labels(classes, may_add) if known == () and (is_text or not options.classes) else None
     ids = plain or ids
@@ -297,13 +297,20 @@ def _text_classes(listing: Listing, columns: Mapping[str, Column], own: Sequence
     return [*own, *sorted(used - set(own))] if own else sorted({*used, *listing.empty_classes})
 
 
+def told_apart(names: Mapping[int, str]) -> dict[int, str]:
+    """Class names by id. A name that two classes share, as ImageNet's cranes do, is followed by its id."""
+    uses = Counter(names.values())
+    return {number: name if uses[name] == 1 else f"{name} ({number})" for number, name in names.items()}
+
+
 def _plain_spelling(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().strip(" .")
 
 
-def _final_classes(
+def final_classes(
     listing: Listing, own: Sequence[str], given: Sequence[str] | None, known: Sequence[str] | None, may_add: bool
 ) -> list[str]:
+    """The class names by id: those `known` from another dataset, in the order `given` by --classes, or as `own`."""
     empty, listed = set(listing.empty_classes), set(given or ())
     needed = [name for name in own if name not in empty]
     if given and (unlisted := [name for name in needed if name not in listed]):

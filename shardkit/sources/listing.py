@@ -19,6 +19,8 @@ from shardkit.sources.layout.doubts import report_splits_in_names
 from shardkit.sources.layout.matched import add_table, list_patterns
 from shardkit.sources.layout.patterns import is_pattern, names_in
 from shardkit.sources.layout.sidecars import add_sidecars, without_sidecars
+from shardkit.sources.objects.fields import ObjectFields
+from shardkit.sources.objects.listing import advising_on_annotations, list_annotated
 from shardkit.sources.python import list_python
 from shardkit.sources.samples import Listing
 from shardkit.sources.select import choose_fields, choose_samples, divide, split_keys, split_names
@@ -107,8 +109,12 @@ def _apply_options(listing: Listing, options: SourceOptions, known: Sequence[str
     options, renames = split_names(listing, take_word(listing, options))
     options = options.spelled_as(listing.field_names())
     keys = split_keys(listing, options, renames)
+    objects = ObjectFields(listing, options)
     choose_fields(listing, options)
-    listing.classes = assign_ids(listing, options, known, new_classes)
+    if box_classes := objects.class_field():
+        listing.classes = objects.assign_ids(box_classes, known, new_classes)
+    else:
+        listing.classes = assign_ids(listing, options, known, new_classes)
     if options.only:
         choose_samples(listing, options.only, KINDS)
     for samples in listing.splits.values():
@@ -120,7 +126,9 @@ def _apply_options(listing: Listing, options: SourceOptions, known: Sequence[str
     _check_files(listing)
     if options.split or options.split_by:
         divide(listing, options, keys)
-    listing.splits = {name: listing.splits[name].finished() for name in training_first(listing.splits)}
+    listing.splits = {
+        name: objects.declared_in(listing.splits[name].finished()) for name in training_first(listing.splits)
+    }
     listing.notices = notices = list(dict.fromkeys(listing.notices))
     if len(notices) > _MOST_NOTICES:
         notices[_MOST_NOTICES:] = [f"{len(notices) - _MOST_NOTICES:,} more notices are not shown."]
@@ -181,12 +189,15 @@ def _name_and_path(item: Any) -> tuple[str, str]:
 
 def _find_paths(given: list[str], options: SourceOptions, kinds: Kinds, in_join: bool = False) -> Listing:
     given = list(map(local_path, given))
+    expanded = [path for one in given for path in _expanded(one)]
+    if not in_join and (annotated := list_annotated(expanded, options, kinds)):
+        return annotated
     # A claimant would list a million files only to find that they are not its own.
     if not any((names_in(path) or kinds.is_sample(path)) and is_pattern(path) for path in given):
         for claimant in kinds.values():
             if claimant.claims_paths and claimant.list_paths and claimant.claims_paths(given, kinds):
                 return _claimed(claimant.list_paths(given, options, kinds), given, options)
-    given = [path for one in given for path in _expanded(one)]
+    given = expanded
     if patterns := [path for path in given if is_pattern(path)]:
         return _find_patterns(given, patterns, options, kinds, in_join)
     paths = list(dict.fromkeys(map(files.absolute, map(_existing, given))))
@@ -202,8 +213,10 @@ def _find_paths(given: list[str], options: SourceOptions, kinds: Kinds, in_join:
     tree = files.walk(root, sorted(tops, key=natural_key))
     refuse_packed_shards(tree, kinds)
     tree.names = without_sidecars(tree.names, options)
-    listing = None if in_join else _list_by_metadata(tree, options)
-    listing = listing or list_folder(tree, kind or main_kind(tree, options, kinds), options, kinds, in_join)
+    with advising_on_annotations(tree, options, is_whole=len(paths) == 1 and not in_join) as advice:
+        listing = None if in_join else _list_by_metadata(tree, options)
+        listing = listing or list_folder(tree, kind or main_kind(tree, options, kinds), options, kinds, in_join)
+    listing.notices[:0] = advice
     listing.paths = [*paths, *filter(is_url, listing.paths)]
     return listing
 

@@ -98,7 +98,7 @@ class Request:
             ):
                 reading = replace(reading, classes=None)  # It would say that integer labels are ids already.
         shown = partial(show_progress, unit="files") if job.progress else no_progress
-        who = Caller(os.fspath(path), given_options(keywords), shown)
+        who = Caller(os.fspath(path), given_options(keywords), shown, pixels=options.pixels)
 
         def list_with(reading: SourceOptions) -> Listing:
             if source is STREAM:

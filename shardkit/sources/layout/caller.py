@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardkit.options import OPTIONS
+from shardkit.options import OPTIONS, PixelOptions
 from shardkit.options.parsers import switch
 
 Progress = Callable[[str, int | None, Callable[[], int]], AbstractContextManager[None]]
@@ -34,6 +34,8 @@ class Caller:
     """The names that --classes, --like or --append says are classes. No guess overrules them."""
     keys: Collection[str] = ()
     """For tables beside a pattern, its {names}. Columns of these names stay text as it is typed."""
+    pixels: PixelOptions = field(default_factory=PixelOptions)
+    """These name the boxes and their rows, for which a table must look inside its columns."""
 
     def command(
         self, *sources: str, adding: Sequence[str] = (), without: Collection[str] = (), is_refused: bool = False

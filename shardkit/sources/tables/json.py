@@ -169,6 +169,7 @@ def _from_lists(lists: dict[str, list[Any]], alone: bool, path: str, max_fields:
     raise DataError(
         f"{path} holds several lists that are not the columns of one table: {sizes}. "
         "Save one list with a record for each sample, or a file for each split."
+        + (" If it is COCO's, add --annotations coco." if "images" in lists else "")
     )
 
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardkit.errors import DataError, UsageError, redact
+from shardkit.formats.roles import PER_BOX
+from shardkit.formats.schema import Field
 from shardkit.options import SourceOptions
 from shardkit.sources import files
 from shardkit.sources.columns import Column, Numbered, Values
@@ -192,7 +194,12 @@ def _samples(
     if len(paths) == 1 and not options.fields:
         _announce_field(*next(iter(paths.items())), list(fields), kinds, found.notices)
     starts = [] if typed else np.cumsum([len(table) for _, table in sheet.tables[:-1]], dtype=np.int64).tolist()
-    return Samples(names, origins, fields, file_starts=starts)
+    return Samples(names, origins, fields, declared=_per_box_fields(sheet, fields), file_starts=starts)
+
+
+def _per_box_fields(sheet: _Sheet, fields: dict[str, Ref]) -> dict[str, Field]:
+    names = [name for name in fields if any(name in table.per_box for _, table in sheet.tables)]
+    return {name: replace(fields[name].column.declared() or Field(name, "json"), role=PER_BOX.name) for name in names}
 
 
 def _note_class_names(table: Table, found: Listing, options: SourceOptions) -> None:
@@ -202,7 +209,8 @@ def _note_class_names(table: Table, found: Listing, options: SourceOptions) -> N
                 f"{table.path}: its class names for {column} differ from those of the files before it, so one id "
                 "would stand for two things. Convert it by itself, with --like the others."
             )
-    if table.label_names and "label" not in table.columns and not (options.label or options.one_hot or options.fields):
+    is_chosen = options.label or options.one_hot or options.fields or caller().pixels.boxes
+    if table.label_names and "label" not in table.columns and not is_chosen:
         column = next(iter(table.label_names))
         found.notices.append(f"{found.where}: to keep the class names of {column}, add --label {shlex.quote(column)}.")
 

@@ -1,12 +1,12 @@
 """Reading Parquet through pyarrow."""
 
 import json
-from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from shardkit.errors import DataError, import_extra
+from shardkit.sources.labels import told_apart
 from shardkit.sources.tables.types import Table, check_distinct, check_width
 
 
@@ -30,27 +30,39 @@ def read_parquet(data: bytes, path: str, max_fields: int, max_depth: int) -> Tab
         }
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:  # the bytes are in memory: no I/O can fail
         raise DataError(f"{path} cannot be read as Parquet: {error} Copy or export it again.") from error
-    return Table(path, columns, range(1, stored.num_rows + 1), "row", label_names=_class_names(schema, path))
+    table = Table(path, columns, range(1, stored.num_rows + 1), "row")
+    _add_class_names(table, schema)
+    return table
 
 
-def _class_names(schema: Any, path: str) -> dict[str, list[str]]:
-    """The names of each ClassLabel column that Hugging Face's `datasets` describes in the schema."""
+def _add_class_names(table: Table, schema: Any) -> None:
+    """Note the names of each ClassLabel that Hugging Face's `datasets` describes in the schema."""
     try:
         features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
-        labels = {
-            column: list(map(str, feature.get("names") or ()))
-            for column, feature in features.items()
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-        }
+        for column in filter(table.columns.__contains__, features.keys()):
+            inner = _item_of(features[column])
+            if inner is features[column] and (names := _class_names(inner)):
+                table.label_names[column] = names
+            for member, feature in {"": inner, **(inner if isinstance(inner, dict) else {})}.items():
+                if column not in table.label_names and (names := _class_names(_item_of(feature))):
+                    table.item_names[column, member] = names
     except (ValueError, AttributeError, TypeError) as error:
-        raise DataError(f"{path}: its Hugging Face metadata cannot be read ({error}). Export it again.") from error
-    return {column: _told_apart(names) for column, names in labels.items() if names and column in schema.names}
+        raise DataError(
+            f"{table.path}: its Hugging Face metadata cannot be read ({error}). Export it again."
+        ) from error
 
 
-def _told_apart(names: list[str]) -> list[str]:
-    """A name that two classes share, as ImageNet's cranes do, is followed by its id."""
-    uses = Counter(names)
-    return [name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
+def _item_of(feature: Any) -> Any:
+    """The feature of a list's items. Any other feature is returned as it is."""
+    if isinstance(feature, list) and feature:
+        return feature[0]
+    is_list = isinstance(feature, dict) and feature.get("_type") in ("Sequence", "List", "LargeList")
+    return feature.get("feature") if is_list else feature
+
+
+def _class_names(feature: Any) -> list[str]:
+    names = feature.get("names") if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" else None
+    return list(told_apart(dict(enumerate(map(str, names or ())))).values())
 
 
 def _depth(kind: Any) -> int:

@@ -6,9 +6,11 @@ from shardkit.errors import DataError, redact
 from shardkit.options import SourceOptions
 from shardkit.sources import files
 from shardkit.sources.kinds import Kinds
+from shardkit.sources.layout.caller import caller
 from shardkit.sources.tables.csv import has_delimiter, read_csv
 from shardkit.sources.tables.json import read_json
 from shardkit.sources.tables.lists import ListReader, add_folders, side_by_side
+from shardkit.sources.tables.objects import unnest_objects
 from shardkit.sources.tables.parquet import read_parquet
 from shardkit.sources.tables.stack import stack_columns, stack_hints
 from shardkit.sources.tables.types import Table, as_utf8
@@ -34,6 +36,7 @@ def read_tables(paths: Sequence[str], options: SourceOptions, kinds: Kinds) -> l
     if joined := side_by_side(tables):
         paths, tables = paths[:1], [joined]
     for table in tables:
+        unnest_objects(table, options, caller().pixels)
         if table.is_list and "folder" in options.named_fields():
             add_folders(table)
     if not (options.stack or options.fields or options.one_hot or ".." in str(options.label)):

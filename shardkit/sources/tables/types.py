@@ -64,6 +64,10 @@ class Table:
     """Whether it is a plain list of paths and values, whose columns may have had no names."""
     label_names: dict[str, list[str]] = field(default_factory=dict)
     """For columns of class ids, the name that the file gives to each id."""
+    item_names: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    """The same for ids in lists, by column and by the member of its structs, or ""."""
+    per_box: set[str] = field(default_factory=set)
+    """The columns that came from beside the boxes in a column of objects."""
 
     def __len__(self) -> int:
         return len(self.numbers)

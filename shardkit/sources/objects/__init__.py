@@ -1,0 +1,1 @@
+"""Images with annotated objects as a source: COCO, Pascal VOC and YOLO."""
