@@ -211,12 +211,13 @@ class PlainJob(BatchJob):
         return batch_shape(field, plan.shapes(field.name)[numbers], numbers, plan.name)
 
     def _read(self, first: int, stop: int) -> None:
-        for name, output in self._outputs.items():
-            output.fill(self._fetcher, first, stop, partial(self._plan.read_into, self._fetcher, name, first))
-        for name, outputs in self._apart.items():
-            for row, output in enumerate(outputs[first:stop], first):
-                if output.size:
-                    output.fill(self._fetcher, 0, 1, partial(self._plan.read_into, self._fetcher, name, row))
+        for low, high, read in self._plan.readers(self._fetcher, first, stop):
+            for name, output in self._outputs.items():
+                output.fill(self._fetcher, low, high, partial(read, name, low))
+            for name, outputs in self._apart.items():
+                for row, output in enumerate(outputs[low:high], low):
+                    if output.size:
+                        output.fill(self._fetcher, 0, 1, partial(read, name, row))
         for name, values in self._lists.items():
             values[first:stop] = list(self._plan.values(self._fetcher, name, first, stop))
 

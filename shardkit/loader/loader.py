@@ -37,6 +37,7 @@ from shardkit.loader.transforming import Transform, Transformer
 from shardkit.read.dataset import Dataset
 from shardkit.read.stored import as_dataset
 from shardkit.transforms.base import BuiltIn
+from shardkit.transforms.views import viewed_fields
 
 _log = logging.getLogger("shardkit")
 _RESTARTS_BEFORE_WARNING = 2
@@ -107,7 +108,7 @@ class Loader:
         self._order = Order(self.dataset, shuffle, seed, weights)
         chosen = self.dataset.locator.chosen_fields(fields)
         dtype_name = dtype if dtype is None or dtype == "stored" else self._float_name(dtype)
-        self._conversions = Conversions(chosen, normalize, dtype_name, ragged)
+        self._conversions = Conversions(viewed_fields(transform, chosen), normalize, dtype_name, ragged)
         transformer = None if transform is None else Transformer(transform, seed, self._conversions.pending)
         self._reading = ReadSettings(self.dataset, chosen, transformer, io, self._order.reads_runs)
         self.delivery = self._new_delivery()

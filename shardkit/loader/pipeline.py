@@ -29,7 +29,7 @@ from shardkit.storage.mappings import Mappings
 from shardkit.storage.ranges import ReadHints
 from shardkit.storage.urls import is_url
 from shardkit.text import parse_size
-from shardkit.transforms.base import as_run
+from shardkit.transforms.views import as_program
 
 _BUNDLE_BYTES = 16 << 20
 _BUNDLES_IN_MEMORY = 64  # Enough for every thread, even where conversion makes each four times as large.
@@ -122,7 +122,7 @@ class ReadSettings:
     @property
     def only_computes(self) -> bool:
         """Whether a thread beyond the cores is of no use once the bytes are there. A user's function may be waiting."""
-        return self.transformer is None or as_run(self.transformer.transform) is not None or self.io.threads is None
+        return self.transformer is None or as_program(self.transformer.transform) is not None or self.io.threads is None
 
     def fetcher(self) -> Fetcher:
         dataset = self.dataset

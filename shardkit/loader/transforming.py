@@ -23,6 +23,7 @@ from shardkit.read.read_plan import ReadPlan
 from shardkit.read.sample import Sample
 from shardkit.transforms.base import Run, segments
 from shardkit.transforms.strong.erasing import Pending, normalized_later
+from shardkit.transforms.views import Views, detached
 
 Transform = Callable[[Sample, np.random.Generator], Mapping[str, Any]]
 
@@ -72,20 +73,33 @@ class TransformedJob(BatchJob):
         return UNKNOWN_SIZE if growth is None else int(growth * self._decoded_size)
 
     def _transform(self, first: int, stop: int) -> None:
-        samples: Iterable[Any] = self._plan.samples(self._fetcher, first, stop)
-        draws = self._draws.part(first, stop)
-        for segment in segments(self._transformer.transform):
-            if isinstance(segment, Run):
-                samples = self._apply(segment, samples, draws, first)
-            else:
-                samples = self._call_each(segment, samples, draws, first)
+        stored = self._plan.samples(self._fetcher, first, stop)
         with normalized_later(self._transformer.pending):
+            samples = self._through(self._transformer.transform, stored, self._draws.part(first, stop), first)
             for number, result in enumerate(samples, first):
                 self._fetcher.clock.enter("convert")
                 fields = getattr(result, "fields", None) or self._plan.fields
                 self._samples[number] = {
                     name: self._accept(name, value, fields, number) for name, value in result.items()
                 }
+
+    def _through(self, transform: Transform, samples: Iterable[Any], draws: Draws, first: int) -> Iterable[Any]:
+        for segment in segments(transform):
+            if isinstance(segment, Run):
+                samples = self._apply(segment, samples, draws, first)
+            elif type(segment) is Views:
+                samples = self._view(segment, samples, draws, first)
+            else:
+                samples = self._call_each(segment, samples, draws, first)
+        return samples
+
+    def _view(self, views: Views, samples: Iterable[Any], draws: Draws, first: int) -> Iterator[Any]:
+        given = list(map(detached, samples))
+        made = [
+            list(map(detached, self._through(view, map(detached, given), draws, first)))
+            for view in views.views.values()
+        ]
+        return map(views.joined, given, zip(*made, strict=True))
 
     def _apply(self, run: Run, samples: Iterable[Any], draws: Draws, first: int) -> Iterator[Any]:
         clock = self._fetcher.clock
@@ -127,6 +141,8 @@ class TransformedJob(BatchJob):
     def _accept(self, name: str, value: Any, fields: Mapping[str, Field], number: int) -> Any:
         """The value to stack later, or the BatchArray that already holds it."""
         field = fields.get(name)
+        if field is not None and name not in self._fields:
+            self._fields[name] = field
         if value is None or field is None or not field.is_grid:
             return value
         self._fields[name] = field

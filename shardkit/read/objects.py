@@ -50,7 +50,7 @@ def with_boxes(chosen: Mapping[str, Field], stored: Mapping[str, Field]) -> Mapp
 
 def drop_unasked(values: MutableMapping[str, Any], fields: Mapping[str, Field]) -> None:
     """Take from a sample or a batch what `with_boxes` has added."""
-    for name, field in fields.items():
+    for name, field in {**fields, **getattr(values, "fields", {})}.items():
         if isinstance(field, _UnaskedBoxes):
             for key in {name, f"{name}_length", f"{name}_present"} - (fields.keys() - {name}):
                 values.pop(key, None)

@@ -1,7 +1,7 @@
 """`ReadPlan`: where each field of some requested samples is stored, and reading them from there."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from shardkit.read.objects import drop_empty, roles_of, with_boxes
 from shardkit.read.sample import Sample, StoredOrigin
 from shardkit.read.steps import StackedReads, Stacks
 from shardkit.storage.ranges import Int64s
+
+Reader = Callable[[str, int, NDArray[Any]], None]
 
 
 class _Sizes(NamedTuple):
@@ -83,6 +85,10 @@ class ReadPlan:
 
     def name(self, number: int) -> str:
         return self._origins(number, number + 1)[0].name
+
+    def readers(self, fetcher: Fetcher, first: int, stop: int) -> Iterator[tuple[int, int, Reader]]:
+        """These samples in runs, each with its bounds and its `read_into`, which holds until the next run."""
+        yield first, stop, partial(self.read_into, fetcher)
 
     def read_into(self, fetcher: Fetcher, name: str, first: int, out: NDArray[Any]) -> None:
         """Fill a contiguous batch with one array field of the samples from `first` on."""

@@ -9,6 +9,7 @@ from shardkit.transforms.strong.affine import RandomAffine
 from shardkit.transforms.strong.blur import GaussianBlur
 from shardkit.transforms.strong.erasing import RandomErasing
 from shardkit.transforms.strong.policies import RandAugment, TrivialAugmentWide
+from shardkit.transforms.views import Views
 
 __all__ = [
     "CenterCrop",
@@ -28,4 +29,5 @@ __all__ = [
     "RandomRot90",
     "Resize",
     "TrivialAugmentWide",
+    "Views",
 ]

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import dropwhile, groupby
 from numbers import Integral, Real
 from typing import Any
 
@@ -32,11 +32,15 @@ class BuiltIn(ABC):
         return Run([self])(sample, rng)
 
 
+class Branching:
+    """A transform that makes several results of a sample, each with a geometry of its own."""
+
+
 class Run:
     """Consecutive built-in transforms, planned together."""
 
     def __init__(self, steps: Sequence[BuiltIn]) -> None:
-        self._steps, self._owner = steps, _name_of(steps[0])
+        self._steps, self._owner = steps, _name_of(steps[0]) if steps else "Views"
 
     def plan(self, forms: Mapping[str, FieldShapes], fields: Mapping[str, Field], draws: Draws) -> TransformPlan:
         plan = TransformPlan(forms, fields, draws, self._owner)
@@ -80,7 +84,8 @@ class Run:
             for name, own in arrays.items()
         }
         plan = self.plan(forms, getattr(samples[0], "fields", {}), draws)
-        for rows in plan.parts(0, len(samples)) if len(samples) > 1 else [slice(0, 1)]:
+        length = plan.samples_at_once(0, len(samples)) if len(samples) > 1 else 1
+        for rows in (slice(at, min(at + length, len(samples))) for at in range(0, len(samples), length)):
             results = [sample.copy() for sample in samples[rows]]
             for name, layer in plan.layers.items():
                 if plan.stages_of(layer):
@@ -121,6 +126,9 @@ class Compose:
         for step in self.transforms:
             if isinstance(step, type) or not callable(step):
                 raise UsageError(f"Compose takes transforms, such as RandomFlip() or a function, not {step!r}.")
+        for step in dropwhile(lambda step: not isinstance(step, Branching), _flattened(self.transforms)):
+            if isinstance(step, BuiltIn):
+                raise UsageError(f"{type(step).__name__} cannot follow Views. Put it before them, or in each view.")
 
     def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         sample = sample.copy()
@@ -147,13 +155,15 @@ def segments(transform: Function) -> list[Run | Function]:
     """A transform as runs of built-in steps, and the functions between them, which take one sample at a time."""
     if not (_behaves_as(transform, Compose) or _behaves_as(transform, BuiltIn)):
         return [transform]
-    return [step if isinstance(step, Run) else Compose([step]) for step in _joined_into_runs([transform])]
+    steps = _joined_into_runs([transform])
+    return [step if isinstance(step, Run | Branching) else Compose([step]) for step in steps]
 
 
-def as_run(transform: Function) -> Run | None:
-    """The transform as one run, if all of its steps are built in."""
-    found = segments(transform)
-    return found[0] if len(found) == 1 and isinstance(found[0], Run) else None
+def as_run(steps: Sequence[Run | Function]) -> Run | None:
+    """A transform's `segments` as one run, if all of its steps are built in."""
+    if not steps:
+        return Run([])
+    return steps[0] if len(steps) == 1 and isinstance(steps[0], Run) else None
 
 
 def _behaves_as(step: object, kind: type) -> bool:

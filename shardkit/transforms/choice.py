@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import UsageError
-from shardkit.transforms.base import BuiltIn, Compose, Function, as_run, check_probability
+from shardkit.transforms.base import BuiltIn, Compose, Function, as_run, check_probability, segments
 from shardkit.transforms.plan import TransformPlan
 
 
@@ -15,7 +15,9 @@ class RandomApply:
 
     def __new__(cls, transforms: Iterable[Function] = (), *others: Any, **named: Any) -> "RandomApply":
         """With built-in steps alone, it is built in too."""
-        is_built_in = cls is RandomApply and isinstance(transforms, list | tuple) and as_run(Compose(transforms))
+        is_built_in = (
+            cls is RandomApply and isinstance(transforms, list | tuple) and as_run(segments(Compose(transforms)))
+        )
         return super().__new__(_BuiltInRandomApply if is_built_in else cls)
 
     def __init__(self, transforms: list[Function] | tuple[Function, ...], p: float = 0.5) -> None:
@@ -35,7 +37,7 @@ class _BuiltInRandomApply(RandomApply, BuiltIn):
     __call__ = BuiltIn.__call__
 
     def extend(self, plan: TransformPlan) -> None:
-        run = as_run(Compose(self.transforms))
+        run = as_run(segments(Compose(self.transforms)))
         assert run is not None
         # Planned even if no sample is chosen, so that errors and the types of results do not depend on the draw.
         with plan.only(plan.draws.uniform(1)[:, 0] < self.p):

@@ -221,10 +221,9 @@ class TransformPlan:
     def final_sizes(self, layer: Layer) -> Int64s:
         return layer.with_frames(self.sizes, slice(None)) if self._has_geometry else layer.sizes
 
-    def parts(self, first: int, stop: int) -> Iterator[slice]:
-        """These samples in runs that are small enough, at every stage, to be carried out at once."""
-        count = max(1, BYTES_AT_ONCE // int(self._largest_bytes[first:stop].max(initial=1)))
-        return (slice(at, min(at + count, stop)) for at in range(first, stop, count))
+    def samples_at_once(self, first: int, stop: int) -> int:
+        """How many of these samples are small enough, at every stage, to be carried out together."""
+        return max(1, BYTES_AT_ONCE // int(self._largest_bytes[first:stop].max(initial=1)))
 
     @cached_property
     def _largest_bytes(self) -> Int64s:

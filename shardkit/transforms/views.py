@@ -1,0 +1,121 @@
+"""`Views`, which makes several views of a sample from one read and one decode."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardkit.errors import UsageError
+from shardkit.formats.roles import NO_ROLE
+from shardkit.formats.schema import Field
+from shardkit.read.locator import ClipLengths
+from shardkit.read.sample import Sample
+from shardkit.transforms.base import Branching, Compose, Function, Run, as_run, segments
+from shardkit.transforms.layers import role_in, roles_in
+
+
+class Views(Branching):
+    """Replace the image with one for each keyword, made by that transform with draws of its own.
+
+    Whatever else has a role, or is changed by a view, comes once for each view, as `VIEW_FIELD`.
+    """
+
+    def __init__(self, **views: Function) -> None:
+        if not views:
+            raise UsageError("Views needs a name and a transform for each view, as in Views(view1=t, view2=t).")
+        self.views = {name: Compose([transform]) for name, transform in views.items()}
+
+    def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        results = []
+        for transform in self.views.values():
+            if (result := transform(detached(sample), rng)) is None:
+                return result
+            results.append(detached(result))
+        return self.joined(sample, results)
+
+    def __repr__(self) -> str:
+        return f"Views({', '.join(f'{name}={view.transforms[0]!r}' for name, view in self.views.items())})"
+
+    def joined(self, sample: Mapping[str, Any], results: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """One sample from what each view has made of it."""
+        fields = getattr(sample, "fields", {})
+        roles = {**roles_in(sample), **{name: role_in(fields, name) for name in fields if name in sample}}
+        own = [name for name in sample if roles.get(name, NO_ROLE) is not NO_ROLE or _is_length(fields.get(name))]
+        lead = _lead([name for name, role in roles.items() if role.has_channels], list(sample))
+        values = {name: value for name, value in sample.items() if name not in own and any(name in r for r in results)}
+        described = {name: fields[name] for name in values if name in fields}
+        for view, result in zip(self.views, results, strict=True):
+            for name, value in result.items():
+                if name in own or name not in sample or value is not sample[name]:
+                    values[key := _new_name(view, name, lead, values)] = value
+                    if field := getattr(result, "fields", fields).get(name):
+                        described[key] = replace(field, name=key)
+        return Sample(values, described, sample.origin) if isinstance(sample, Sample) else values
+
+    def renamed(self, fields: Mapping[str, Field]) -> dict[str, tuple[str, str]]:
+        """For each name that the views give to one of these fields, the view and the field's own name."""
+        own = [name for name, field in fields.items() if field.role or _is_length(field)]
+        lead = _lead([name for name in own if fields[name].is_image], list(fields))
+        names: dict[str, Any] = dict.fromkeys(fields.keys() - set(own))
+        for view in self.views:
+            for name in own:
+                names[_new_name(view, name, lead, names)] = view, name
+        return {key: source for key, source in names.items() if source}
+
+
+def detached(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy with its own pixels and coordinates, since a user's function may write into them."""
+    copy = sample.copy() if isinstance(sample, Sample) else dict(sample)
+    for name, role in roles_in(sample).items():
+        if role is not NO_ROLE and isinstance(sample[name], np.ndarray):
+            copy[name] = sample[name].copy()
+    return copy
+
+
+def _is_length(field: Field | None) -> bool:
+    return isinstance(field, ClipLengths)
+
+
+def _lead(images: list[str], names: list[str]) -> str:
+    if not images:
+        raise UsageError(
+            f"Views found no image among the fields {', '.join(map(repr, names))}. "
+            "Convert with --image FIELD to say which it is, and keep it in the Loader's fields=."
+        )
+    return "image" if "image" in images else images[0]
+
+
+def _new_name(view: str, name: str, lead: str, taken: Mapping[str, Any]) -> str:
+    key = view if name == lead else f"{view}_length" if name == f"{lead}_length" else f"{view}_{name}"
+    if key in taken:
+        raise UsageError(f"The view {view!r} would replace the field {key!r}. Give the view another name.")
+    return key
+
+
+def viewed_fields(transform: Function | None, fields: Mapping[str, Field]) -> Mapping[str, Field]:
+    """The stored fields, and beside them those that any Views in a transform makes of them."""
+    found = dict(fields)
+    for step in segments(transform) if transform else ():
+        if isinstance(step, Views) and any(field.is_image for field in fields.values()):
+            found |= {key: replace(fields[name], name=key) for key, (_, name) in step.renamed(fields).items()}
+    return found
+
+
+class Program(NamedTuple):
+    """A transform whose steps are all built in: one run, and then perhaps views, which are a run each."""
+
+    first: Run
+    views: Views | None
+    runs: dict[str, Run]
+
+
+def as_program(transform: Function) -> Program | None:
+    """The transform as runs, if all of its steps are built in."""
+    steps = segments(transform)
+    views = steps.pop() if steps and type(steps[-1]) is Views else None
+    assert views is None or isinstance(views, Views)
+    runs = {name: as_run(segments(view)) for name, view in views.views.items()} if views else {}
+    if (first := as_run(steps)) is None or None in runs.values() or not (steps or views):
+        return None
+    return Program(first, views, {name: run for name, run in runs.items() if run})
