@@ -87,6 +87,11 @@ def test_digits(python, tmp_path):
     assert not [*tmp_path.rglob("*.png"), *tmp_path.rglob("*.tar")]
 
 
+def test_self_supervision(python):
+    out = python(EXAMPLES / "self_supervision.py")
+    assert printed("neighbour accuracy after", out) > 0.75 > 0.55 > printed("neighbour accuracy before", out)
+
+
 def test_skin_lesion_folds(python):
     out = python(EXAMPLES / "skin_lesion_folds.py")
     assert min(printed(f"fold {fold}", out) for fold in range(1, 6)) > 0.85

@@ -137,6 +137,21 @@ def test_label_vectors_are_united_by_column(tmp_path):
         shardkit.concat([tmp_path / "a", tmp_path / "b"])
 
 
+@pytest.mark.parametrize("options", [{}, {"ragged": "list"}, {"transform": lambda sample, rng: sample}])
+def test_the_labels_of_boxes_are_united_too(tmp_path, options):
+    def scene(labels):
+        boxes = np.float32([[0, 0, 2, 2]] * len(labels)).reshape(-1, 4)
+        return {"image": np.zeros((4, 4, 3), np.uint8), "boxes": boxes, "box_labels": np.array(labels, np.int64)}
+
+    first = written(tmp_path / "a", [scene([0, 1, 1])], ["cat", "dog"], image="image", boxes="boxes")
+    second = written(tmp_path / "b", [scene([1, 0]), scene([])], ["eel", "dog"], image="image", boxes="boxes")
+    mixed = mix([first, second], [1, 2], 3)
+    assert mixed.classes == ["cat", "dog", "eel"]
+    (batch,) = Loader(mixed, 3, **options)
+    expected = [[], [0, 1, 1], [1, 2]] if "ragged" in options else [[0, 0, 0], [0, 1, 1], [1, 2, 0]]
+    assert sorted(labels.tolist() for labels in batch["box_labels"]) == expected
+
+
 def test_absent_and_negative_labels_stay_so(parts, tmp_path):
     samples = [{"x": np.full(3, 900), "n": 900 + at, "animal": "", "label": v} for at, v in enumerate([0, -1, None])]
     mixed = mix([parts[0], written(tmp_path, samples, ["eel"])], [0, 1], 3)
