@@ -24,7 +24,8 @@ from shardkit.sources.objects.listing import advising_on_annotations, list_annot
 from shardkit.sources.python import list_python
 from shardkit.sources.samples import Listing
 from shardkit.sources.select import choose_fields, choose_samples, divide, split_keys, split_names
-from shardkit.sources.shards.listing import are_shards, list_shards, refuse_packed_shards
+from shardkit.sources.shards.dataset import is_opened_dataset
+from shardkit.sources.shards.listing import are_shards, list_opened, list_shards, refuse_packed_shards
 from shardkit.sources.shards.paths import expand_braces
 from shardkit.sources.tables.listing import list_metadata_folder, list_table_folder, list_tables
 from shardkit.sources.tables.reading import TABLE_SUFFIXES, are_lists
@@ -86,7 +87,8 @@ def list_source(
     typed = [f"{name}={path}" if name else path for name, path in named] or ["SOURCE"]
     confirmed = {*(options.classes or ()), *(known_classes or ())}
     with remembering_listings(), listing_for(replace(who or Caller(), sources=typed, classes=confirmed)):
-        listing = _find(named, options) if named else list_python(source, options)
+        list_object = list_opened if is_opened_dataset(source) else list_python
+        listing = _find(named, options) if named else list_object(source, options)
         try:
             _apply_options(listing, options, known_classes, new_classes)
         finally:

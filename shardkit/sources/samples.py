@@ -283,6 +283,8 @@ class Listing:
     """Of the options that are only for some sources, those that apply to this one."""
     by_row: bool = False
     """Whether samples are rows, rather than files."""
+    is_opened: bool = False
+    """Whether the source is a dataset that the program has opened, which its own conversion may replace."""
 
     @property
     def fingerprint(self) -> str | None:

@@ -29,7 +29,7 @@ _NUMBER_RANGE = re.compile(r"([0-9]{1,6})\.\.([0-9]{1,6})")
 def choose_fields(listing: Listing, options: SourceOptions) -> None:
     """Make `label` from the fields that --label or --one-hot names, and apply --fields."""
     sources = label_columns(listing, options)
-    listing.label_columns = sources if options.label and len(sources) > 1 else ()
+    own_columns, listing.label_columns = listing.label_columns, sources if options.label and len(sources) > 1 else ()
     known = listing.field_names()
     chosen = options.fields or [(name, name) for name in known if name not in sources]
     listing.require((old for new, old in chosen if not (sources and new == old == "label")), "--fields")
@@ -41,6 +41,8 @@ def choose_fields(listing: Listing, options: SourceOptions) -> None:
         listing.label_names["label"] = own_names[source]
     if source != "label":
         listing.empty_classes = ()
+    else:
+        listing.label_columns = own_columns
 
     for split, samples in listing.splits.items():
         fields = {new: samples.fields[old] for new, old in chosen if old in samples.fields}

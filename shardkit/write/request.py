@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import joblib
 
 from shardkit.errors import DataError, UsageError, check_choice
+from shardkit.formats.codecs import RAW
 from shardkit.formats.containers import CONTAINERS
 from shardkit.formats.manifest import MANIFEST, Manifest, read_manifest, splits_in
 from shardkit.options import (
@@ -39,6 +40,7 @@ from shardkit.storage.urls import is_private, is_url
 from shardkit.text import Notices
 from shardkit.write import labels
 from shardkit.write.destination import Destination, just_written, refuse_overlap
+from shardkit.write.recipe.kept import forget_storage
 from shardkit.write.recipe.recipe import codec_versions
 from shardkit.write.recipe.storage import carried_options, check_storage
 from shardkit.write.report import show_progress
@@ -107,11 +109,13 @@ class Request:
 
         with joblib.parallel_config(n_jobs=job.workers) if job.workers else nullcontext():  # Shards are scanned here.
             listing = labels.listed_like(like, reading, list_with) if like else list_with(reading)
-        refuse_overlap(out.store, listing.paths)
+        refuse_overlap(out.store, () if listing.is_opened else listing.paths)
         _watch_shards(listing)
         reread_axes(listing, options.pixels.axes if "axes" in given or not like else None)
         if not (appending or like):
             options = replace(options, pixels=carried_options(options.pixels, given, listing))
+        if "encode" in given and options.pixels.encode == RAW.name:
+            forget_storage(listing)
         for notice in listing.notices:
             notices.add(notice)
         ends = sum(len(name.split("..")) for name in reading.label or ())

@@ -32,6 +32,7 @@ from shardkit.storage.store import LOCK, Store
 from shardkit.text import Notices
 from shardkit.transforms.base import BuiltIn, Compose
 from shardkit.write.recipe.assign import is_mask
+from shardkit.write.recipe.kept import left_alone, snapshot
 from shardkit.write.recipe.recipe import codec_versions
 from shardkit.write.recipe.scans import on_one_grid
 from shardkit.write.recipe.values import Pixels, array_of, is_pillow_image, located, named_in, plain
@@ -284,6 +285,7 @@ def _transformed(sample: SourceSample, settings: LoadSettings, name: str, row: i
     assert transform is not None
     values = decoded_for_transform(sample, settings.pixels, origin)
     decoded = Sample(values, _fields_by_role(values, settings.pixels), Origin(name, row, is_converting=True))
+    before = snapshot(sample, values, settings.pixels)
     try:
         if isinstance(transform, Compose | BuiltIn):
             result = transform(decoded, np.random.default_rng([settings.seed, row]))
@@ -300,7 +302,8 @@ def _transformed(sample: SourceSample, settings: LoadSettings, name: str, row: i
             f"{origin}: transform= returned {type(result).__name__}. It must return a dict of fields, or None to "
             "leave the sample out."
         )
-    return with_pictures_marked(dict(result), sample, origin)
+    stored = {key: sample[key] for key in left_alone(result, before)}
+    return with_pictures_marked(dict(result), sample, origin) | stored
 
 
 def _fields_by_role(sample: SourceSample, options: PixelOptions) -> dict[str, Field]:

@@ -9,24 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DamagedError, DataError, StorageError, redact, storage_errors
+from shardkit.errors import DataError, StorageError, redact, storage_errors
 from shardkit.formats.codecs import codec_of
 from shardkit.formats.containers import container_of
 from shardkit.formats.index.index import NAME, Index
-from shardkit.formats.manifest import WORK_FOLDER, ShardInfo, read_manifest
+from shardkit.formats.manifest import WORK_FOLDER, Manifest, ShardInfo, read_manifest
 from shardkit.formats.schema import Field
 from shardkit.options import SourceOptions
 from shardkit.pixels.picture import suffix_of
+from shardkit.read.dataset import Dataset
 from shardkit.read.stored import StoredDataset
 from shardkit.sources import files
 from shardkit.sources.archives.store import first_files, is_in_archive
 from shardkit.sources.archives.tar import are_samples
-from shardkit.sources.columns import BadValueError, Column, Numbers, Values, pick
+from shardkit.sources.columns import BadValueError, Column, Numbers, Values
 from shardkit.sources.files import is_split_name
 from shardkit.sources.kinds import Kinds
 from shardkit.sources.layout.caller import caller
 from shardkit.sources.samples import Listing, Ref, Samples
 from shardkit.sources.shards.column import FieldInShard, StoredColumn
+from shardkit.sources.shards.dataset import Origins, samples_of
 from shardkit.sources.shards.paths import Location, find_shards, is_dataset, is_pattern, is_shard_name, shards_of
 from shardkit.sources.shards.scan import scan_shards
 from shardkit.sources.shards.values import ShardFile
@@ -79,12 +81,18 @@ def _holds_files(path: str, kinds: Kinds) -> bool:
 def list_shards(paths: Sequence[str], options: SourceOptions, kinds: Kinds) -> Listing:
     found = Listing(redact(" ".join(paths[:3])) + (" ..." if len(paths) > 3 else ""), [])
     splits = _splits_of(paths[0], kinds) if len(paths) == 1 else []
+    manifests = {}
     for split, group in ({name: [files.join(paths[0], name)] for name in splits} or {"": list(paths)}).items():
         store = open_store(group[0])
-        is_indexed = len(group) == 1 and is_dataset(store)
-        samples = _dataset_samples(store, found, options) if is_indexed else _scanned_samples(group, found, options)
+        if len(group) == 1 and is_dataset(store):
+            manifests[split] = read_manifest(store)
+            samples = _dataset_samples(StoredDataset(store, manifests[split]), found, options)
+        else:
+            samples = _scanned_samples(group, found, options)
         if len(samples):
             found.splits[split] = samples
+    if splits:
+        _note_lost_splits(found, manifests, splits)
     fields, names = found.field_names(), _first_of_lone_tar(paths[0])
     if any(map(kinds.is_sample, names)) and (len(fields) == 1 or (len(paths) == 1 and "/" in names[0])):
         found.notices.append(
@@ -172,26 +180,47 @@ def _names_in(folder: str) -> list[str]:
     return store_for(path).names(path)  # Not `files.entries`, which would look into a shard.
 
 
-def _dataset_samples(store: Store, found: Listing, options: SourceOptions) -> Samples:
-    manifest = read_manifest(store)
-    index = StoredDataset(store, manifest).index
-    shards = []
-    for location, shard in zip(shards_of(store, manifest), manifest.shards, strict=True):
-        if (size := location.size) is None:
-            raise DamagedError(f"{location.path}: the shard is missing. Restore it, or give the other shards by name.")
-        shards.append(ShardFile(location, size, shard.checksum, False))  # Its real size, in case it is cut.
-    for field in manifest.fields:
-        if field.kind == "array" and not codec_of(field).decode_into:
-            raise DataError(f"{store.locate()}: the field {field.name!r} has an unknown encoding. Upgrade shardkit.")
-    _note(found, manifest.classes, manifest.fields, manifest.shards)
-    found.paths.append(store.address())
-    if manifest.foreign:  # They can lie anywhere, also in OUT.
-        found.paths += [folder.address(name) for folder, name in shards_of(store, manifest)]
-    samples = _stored_samples([index], manifest.fields, shards, [shard.samples for shard in manifest.shards], options)
-    if manifest.foreign:
+def list_opened(dataset: Dataset, options: SourceOptions) -> Listing:
+    """What `shardkit.open` gives, or a view of it."""
+    paths = list(dict.fromkeys(stored.path for stored in dataset.locator.shard_sets))
+    found = Listing(some(paths, 3) if isinstance(dataset, StoredDataset) else f"the view of {some(paths, 3)}", [])
+    if not len(dataset):
+        raise DataError(f"The source, {found.where}, is empty. Give at least one sample.")
+    found.splits[""], found.is_opened = _dataset_samples(dataset, found, options), True
+    if not isinstance(dataset, StoredDataset):
+        found.digest.add_text(dataset.locator.identity)
+    for column in found.splits[""].columns():
+        if isinstance(column, StoredColumn) and column.source_axes:
+            column.source_axes = column.field.axes  # Those of the arrays that the program gets from it.
+    return found
+
+
+def _dataset_samples(dataset: Dataset, found: Listing, options: SourceOptions) -> Samples:
+    samples, sets = samples_of(dataset, options.max_sample_bytes), dataset.locator.shard_sets
+    for stored in sets:
+        _note(found, dataset.classes, stored.manifest.fields, stored.manifest.shards)
+        found.paths.append(stored.store.address())
+        if stored.manifest.foreign:  # They can lie anywhere, also in OUT.
+            found.paths += [folder.address(name) for folder, name in shards_of(stored.store, stored.manifest)]
+    if any(stored.manifest.foreign for stored in sets):
         _mark_pictures(samples, [name for name, ref in samples.fields.items() if _starts_with_picture(ref.column)])
-    _mark_source_axes(samples, manifest.recipe)
-    return _in_row_order(samples, index.read("row"))
+    _mark_source_axes(samples, sets[0].manifest.recipe)
+    if "label" in dataset.fields and not dataset.classes:
+        found.label_columns = dataset.locator.label_names or ()
+    elif "label" not in dataset.fields and "box_labels" in dataset.fields and dataset.classes:
+        found.label_names["box_labels"] = found.label_names["label"]
+    return samples
+
+
+def _note_lost_splits(found: Listing, manifests: Mapping[str, Manifest], splits: Sequence[str]) -> None:
+    """Give a notice of splits that were written together with these, and are gone."""
+    writes = [write for split, manifest in manifests.items() if manifest.split == split for write in manifest.writes]
+    written = {name for write in writes for name in write.get("source", {}).get("samples", ()) if name}
+    if lost := sorted(written - set(splits)):
+        found.notices.append(
+            f"{found.where}: it was written with the split {some(lost)} too, which is missing, and so will be missing "
+            "from OUT. To have it, restore it first."
+        )
 
 
 def _scanned_samples(patterns: Sequence[str], found: Listing, options: SourceOptions) -> Samples:
@@ -260,7 +289,7 @@ def _stored_samples(
             own = [FieldInShard(shard, field) for shard in shards]
             columns[field.name] = StoredColumn.read(field, parts, own, shard_numbers, options.max_sample_bytes)
     names = _inline_values(indexes, NAME)
-    origins = _Origins(names, [shard.path for shard in shards], shard_numbers)
+    origins = Origins(names, [shard.path for shard in shards], shard_numbers)
     return Samples(Values(names), origins, {name: Ref(column) for name, column in columns.items()})
 
 
@@ -305,20 +334,3 @@ def _mark_source_axes(samples: Samples, recipe: Mapping[str, Any]) -> None:
                 column.source_axes = (
                     None if codec_of(column.field).keeps_file else source.get("axes", column.field.axes)
                 )
-
-
-class _Origins(Column):
-    """Each sample's shard and name, for messages."""
-
-    def __init__(self, names: Sequence[str], paths: Sequence[str], shard_numbers: Numbers) -> None:
-        self._names, self._paths, self._shard_numbers = names, paths, shard_numbers
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def get(self, number: int) -> str:
-        return f"{self._paths[self._shard_numbers[number]]}, sample {self._names[number]}"
-
-    def take(self, numbers: Numbers) -> Column:
-        used, shard_numbers = np.unique(self._shard_numbers[numbers], return_inverse=True)
-        return _Origins(pick(self._names, numbers), pick(self._paths, used), shard_numbers)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError, DataError
-from shardkit.formats.codecs import Codec, codec_of, decode_array, encode_parts
+from shardkit.formats.codecs import PNG, Codec, codec_of, decode_array, encode_parts
 from shardkit.formats.container import Measures, Payload
 from shardkit.formats.schema import Field, Normalization
 from shardkit.options import PixelOptions, option_names
@@ -289,6 +289,8 @@ class PixelSteps:
         """The stored parts, their file extension, and an image's moments."""
         field, codec = self.field, self._codec
         found = self._moments(pixels) if field.is_image and codec.is_lossless else None
+        if codec.keeps_file and self.options.encode != codec.name and not isinstance(value, ImageFile | bytes):
+            codec = PNG  # The field keeps a dataset's files, and a transform has changed this one.
         if codec.encode is None:
             if not isinstance(value, ImageFile | bytes):
                 raise BadSampleError(f"it is no image file, so --encode {codec.name} has no bytes to keep.")

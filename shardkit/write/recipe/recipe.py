@@ -32,6 +32,7 @@ from shardkit.write.recipe.assign import (
     refuse_mask_options,
 )
 from shardkit.write.recipe.boxes import Size, in_pixels
+from shardkit.write.recipe.kept import with_own_storage
 from shardkit.write.recipe.objects import (
     Probes,
     SampleObjects,
@@ -185,6 +186,8 @@ class Recipe:
         if field.name in self.steps:
             return self.steps[field.name].copies(stored)
         if field.role and (geometry_of(self.options).axes or field.name in dict(named_in(self.options))):
+            return False
+        if codec_of(field).decompress and self.options.level:
             return False
         return replace(stored, name=field.name, shape=field.shape, optional=field.optional) == field
 
@@ -389,6 +392,8 @@ def _infer_fields(
             fields.append(infer_coordinates(name, role, usable[name], moved))
         else:
             fields.append(infer_plain(name, usable[name], declared.get(name)))
+        if role.is_grid and before is None:
+            fields[-1] = with_own_storage(fields[-1], declared.get(name), usable[name], source_pixels[name], options)
         if name in seen and seen[name].form == "video" and _times_name(name) not in names and name not in stored:
             fields.append(Field(_times_name(name), "array", "float64", (None,)))
     return tuple(compressed(field, options) for field in fields), source_pixels
