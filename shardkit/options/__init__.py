@@ -95,6 +95,9 @@ class SourceOptions(OptionSet):
     stack: tuple[parsers.Stack, ...] | None = _samples(
         parsers.stacks, "NAME=A..Z[:HxW]", "One array from a table's columns, or from one cell.",
         applies_to="tables", store=parsers.stack_texts)
+    attach: tuple[parsers.Attachment, ...] | None = _samples(
+        parsers.attachments, "NAME=ARRAY|TABLE", "Add or replace fields: arrays by position, tables by sample name.",
+        store=parsers.attachment_texts, append="ignored")
     label: tuple[str, ...] | None = _samples(
         parsers.names, "FIELD[,...]", "The class, or several columns as a vector.", excludes=("one_hot",))
     one_hot: tuple[str, ...] | None = _samples(parsers.names, "A,B,C|A..C", "Columns of which one marks the class.")

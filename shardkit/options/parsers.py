@@ -197,6 +197,44 @@ def stack_texts(found: Iterable[Stack]) -> list[str]:
     return [f"{name}={','.join(items)}:{'x'.join(map(str, shape))}".removesuffix(":") for name, items, shape in found]
 
 
+@dataclass(frozen=True, eq=False)
+class Attachment:
+    """What `--attach` gives for a field or, with no `field`, for all that a file names."""
+
+    field: str
+    values: Any
+    """A file's path, or values in memory."""
+
+    def __str__(self) -> str:
+        source = redact(self.values) if isinstance(self.values, str) else "..."
+        return f"{self.field}={source}" if self.field else source
+
+
+@_parser("Give NAME=FILE for an array, a table's path, or a dict of arrays by field", repeatable=True)
+def attachments(value: Any) -> tuple[Attachment, ...]:
+    """A path may have commas in it, so only one that follows a file's extension starts the next."""
+    found = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, Mapping):
+            _require(all(isinstance(name, str) and name for name in item))
+            found += [Attachment(n, os.fsdecode(v) if isinstance(v, os.PathLike) else v) for n, v in item.items()]
+        elif isinstance(item, str):
+            for each in re.sub(r"(\.[A-Za-z]\w*(?::[^,]*)?),", r"\1\0", item).split("\0"):
+                name, equals, path = each.partition("=")
+                is_named = equals and "/" not in name and not os.path.exists(each)
+                found.append(Attachment(name, text.convert(path)) if is_named else Attachment("", text.convert(each)))
+        else:
+            found.append(Attachment("", text.convert(item)))
+    _distinct(each.field for each in found if each.field)
+    _require(found)
+    return tuple(found)
+
+
+def attachment_texts(found: Iterable[Attachment]) -> list[str]:
+    """For the manifest. Folders are left out, so that a rerun may start elsewhere."""
+    return [re.sub(r"[^=]*[/\\](.*[/\\])?", "", str(each)) for each in found]
+
+
 @_parser("Give shares that add up to 1, such as train=0.8,val=0.2", ",=", repeatable=True)
 def shares(value: Any) -> tuple[tuple[str, float], ...]:
     found = {name: float(share) for name, share in pairs.convert(value)}

@@ -9,6 +9,7 @@ from shardkit.errors import DataError, StorageError, UsageError
 from shardkit.options import OPTIONS, SourceOptions
 from shardkit.sources import files
 from shardkit.sources.arrays import hdf5, labelled, nifti, npy, zarr
+from shardkit.sources.attach.attaching import attach
 from shardkit.sources.files import suffix, training_first
 from shardkit.sources.folders import list_file, list_folder, main_kind
 from shardkit.sources.join import join
@@ -84,12 +85,15 @@ def list_source(
     Classes get the ids that they have in `known_classes`. Others are an error, or with `new_classes` come after those.
     """
     named = _named_paths(source)
+    attachments, options = options.attach, replace(options, attach=None)  # Columns take the options to each worker.
     typed = [f"{name}={path}" if name else path for name, path in named] or ["SOURCE"]
     confirmed = {*(options.classes or ()), *(known_classes or ())}
     with remembering_listings(), listing_for(replace(who or Caller(), sources=typed, classes=confirmed)):
         list_object = list_opened if is_opened_dataset(source) else list_python
         listing = _find(named, options) if named else list_object(source, options)
         try:
+            if attachments and listing.splits:
+                attach(listing, attachments, options, KINDS)
             _apply_options(listing, options, known_classes, new_classes)
         finally:
             for samples in listing.splits.values():

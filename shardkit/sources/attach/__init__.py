@@ -1,0 +1,1 @@
+"""--attach: fields that are added to a source, or replace its own."""
