@@ -31,6 +31,8 @@ def write_sources(root):
         Image.fromarray(rng.integers(0, 2, (24, 32), np.uint8) * 255).save(place(f"masks/p{number}.png"))
     place("labels.csv").write_text("image,diagnosis\np0,mole\np1,cyst\n")
     place("train0.csv").write_text("image,MEL,NV,VASC\np0,1,0,0\np1,0,1,0\n")
+    place("fixes.csv").write_text("name,label\ncat/p0.jpg,dog\n")
+    np.save(place("emb.npy"), np.zeros((10, 4), np.float32))
     place("val0.csv").write_text("image,MEL,NV,VASC\np2,0,0,1\n")
 
     pixels, labels = rng.integers(0, 256, (6, 28, 28), np.uint8), np.arange(6) % 2

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import IO, Any, NamedTuple
 
@@ -290,7 +290,8 @@ class PixelSteps:
         field, codec = self.field, self._codec
         found = self._moments(pixels) if field.is_image and codec.is_lossless else None
         if codec.keeps_file and self.options.encode != codec.name and not isinstance(value, ImageFile | bytes):
-            codec = PNG  # The field keeps a dataset's files, and a transform has changed this one.
+            # The field keeps a dataset's files, and a transform has changed this one.
+            field, codec = replace(field, encoding=PNG.name), PNG
         if codec.encode is None:
             if not isinstance(value, ImageFile | bytes):
                 raise BadSampleError(f"it is no image file, so --encode {codec.name} has no bytes to keep.")
