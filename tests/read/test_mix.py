@@ -141,7 +141,7 @@ def test_label_vectors_are_united_by_column(tmp_path):
 def test_the_labels_of_boxes_are_united_too(tmp_path, options):
     def scene(labels):
         boxes = np.float32([[0, 0, 2, 2]] * len(labels)).reshape(-1, 4)
-        return {"image": np.zeros((4, 4, 3), np.uint8), "boxes": boxes, "box_labels": np.array(labels, np.int64)}
+        return {"image": np.zeros((9, 9, 3), np.uint8), "boxes": boxes, "box_labels": np.array(labels, np.int64)}
 
     first = written(tmp_path / "a", [scene([0, 1, 1])], ["cat", "dog"], image="image", boxes="boxes")
     second = written(tmp_path / "b", [scene([1, 0]), scene([])], ["eel", "dog"], image="image", boxes="boxes")
