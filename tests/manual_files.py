@@ -8,9 +8,12 @@ from io import BytesIO
 import h5py
 import nibabel
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import xarray
 from PIL import Image
 
+from tests.sources.annotating import annotation, coco, image, voc_object, voc_page, write
 from tests.videos import write_video
 
 
@@ -56,9 +59,25 @@ def write_sources(root):
     _write_tar(place("old/packed.tar.gz"), "w:gz", 0, jpeg)
     _write_records(place("records/a.tfrecord"), jpeg)
     _write_lists(root)
+    _write_objects(root, jpeg)
     shutil.copytree(root / "photos", root / "kaggle-files/train")
     shutil.make_archive(root / "kaggle", "zip", root / "kaggle-files")
     shutil.make_archive(root / "images", "gztar", root / "images")
+
+
+def _write_objects(root, jpeg):
+    images = [image(number, f"p{number}.jpg", height=24, width=32) for number in range(2)]
+    coco(root / "instances_train.json", images, [annotation(0, segmentation=[[2, 4, 12, 4, 12, 10]])])
+    objects = {"bbox": [[2, 4, 10, 6]], "category": [0], "area": [60]}
+    pq.write_table(pa.table({"image": [jpeg], "objects": [objects]}), root / "objects.parquet")
+    for name, content in {
+        "VOC2012/JPEGImages/a.jpg": jpeg,
+        "VOC2012/Annotations/a.xml": voc_page(voc_object("cat"), size=(24, 32)),
+        "data.yaml": "train: yolo/images\nnames: [cat]\n",
+        "yolo/images/a.jpg": jpeg,
+        "yolo/labels/a.txt": "0 0.5 0.5 0.2 0.2\n",
+    }.items():
+        write(root / name, content)
 
 
 def _write_lists(root):

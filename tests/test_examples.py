@@ -92,6 +92,10 @@ def test_self_supervision(python):
     assert printed("neighbour accuracy after", out) > 0.75 > 0.55 > printed("neighbour accuracy before", out)
 
 
+def test_detection(python):
+    assert printed("AP50", python(EXAMPLES / "detection.py")) > 0.9
+
+
 def test_skin_lesion_folds(python):
     out = python(EXAMPLES / "skin_lesion_folds.py")
     assert min(printed(f"fold {fold}", out) for fold in range(1, 6)) > 0.85

@@ -22,6 +22,7 @@ from PIL import Image
 
 import shardkit
 from tests.cli.running import run
+from tests.sources import annotating
 from tests.videos import write_video
 
 PAGE = (Path(__file__).parents[2] / "docs/datasets.md").read_text()
@@ -229,6 +230,33 @@ def write_clips(lengths):
     for name, frames in lengths.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         write_video(Path(name), range(frames), codec="mpeg4" if name.endswith(".avi") else "libx264")
+
+
+@miniature("COCO")
+def coco(convert):
+    for number, split in enumerate(("train", "val"), 1):
+        name, outline = f"{number:012}.jpg", [[2, 2, 6, 2, 6, 4, 2, 4]]
+        images = [annotating.image(number, name, height=8, width=8)]
+        annotations = [annotating.annotation(number, 90, [2, 2, 4, 2], segmentation=outline)]
+        annotating.coco(Path(f"annotations/instances_{split}2017.json"), images, annotations)
+        write({f"{split}2017.zip": zipped({f"{split}2017/{name}": picture(number)})})
+    convert()
+    for number, split in enumerate(("train", "val"), 1):
+        dataset = shardkit.open(f"out/{split}")
+        assert annotating.objects(dataset) == {f"{number:012}.jpg": [("brush", 2, 2, 6, 4)]}
+        assert (dataset[0]["image"].max(), dataset[0]["instances"].sum()) == (number, 8)
+
+
+@miniature("Pascal VOC")
+def voc(convert):
+    members = {"ImageSets/Main/train.txt": "2008_000001\n", "ImageSets/Main/val.txt": "2008_000002\n"}
+    for number, name in enumerate(("tvmonitor", "cat"), 1):
+        page = annotating.voc_page(annotating.voc_object(name, (1, 2, 8, 4)), size=(8, 8))
+        members |= {f"Annotations/2008_{number:06}.xml": page, f"JPEGImages/2008_{number:06}.jpg": picture(number)}
+    write({"VOCtrainval_11-May-2012.tar": tarred({f"VOCdevkit/VOC2012/{k}": data for k, data in members.items()})})
+    convert()
+    assert list(annotating.objects(shardkit.open("out/val")).values()) == [[("cat", 0, 1, 8, 4)]]
+    assert classes("train", "val") == ["cat", "tvmonitor"]
 
 
 @miniature("Kinetics")
