@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from shardkit.read.objects import with_row_shapes
 from shardkit.storage.ranges import Int64s
 
 _ALIGNMENT = 16
+_STAGED_AT_ONCE = 2 << 20  # More would leave the processor's cache before it is used, and need fresh memory.
 
 
 class FieldReads:
@@ -88,15 +89,17 @@ class FieldReads:
             return
         if out.shape[1:] != self._only_extent:
             out[rows[~self.present[first:stop] | (self._extents[first:stop] != out.shape[1:]).any(axis=1)]] = 0
-        if self._is_direct:
-            starts = self._starts(first, stop, rows * out[:1].nbytes)
-            self._fetch(fetcher, first, stop, out.reshape(-1).view(np.uint8), starts)
+        if self.is_verbatim:
+            self._copy_into(fetcher, first, stop, out, rows)
+            return
+        if self._is_cut_raw:
+            before = self._read_before[self.bounds[first:stop]]
+            breaks = np.flatnonzero(np.diff((before - before[0]) // _STAGED_AT_ONCE)) + 1
+            for low, high in pairwise([0, *breaks.tolist(), stop - first]):
+                self._copy_into(fetcher, first + low, first + high, out, rows[low:high])
             return
         data, starts = self._fetch_packed(fetcher, first, stop, reuse=True)
         fetcher.clock.enter("decode")
-        if self._is_cut_raw:
-            assemble(data, starts, self._windows(first, stop, rows), out)
-            return
         if self._is_one_picture and (self.shapes[first:stop] == out.shape[1:]).all():
             self._decode_each(fetcher, first, data, starts, [out[row] for row in rows.tolist()])
             return
@@ -134,6 +137,16 @@ class FieldReads:
         for sample in range(first, stop):
             fetcher.clock.enter("decode")
             yield self._value(sample, data, starts[self.bounds[sample] - self.bounds[first] :])
+
+    def _copy_into(self, fetcher: Fetcher, first: int, stop: int, out: NDArray[Any], rows: Int64s) -> None:
+        """`read_into` for raw blocks, compressed or not."""
+        if self._is_direct:
+            starts = self._starts(first, stop, rows * out[:1].nbytes)
+            self._fetch(fetcher, first, stop, out.reshape(-1).view(np.uint8), starts)
+            return
+        data, starts = self._fetch_packed(fetcher, first, stop, reuse=True)
+        fetcher.clock.enter("decode")
+        assemble(data, starts, self._windows(first, stop, rows), out)
 
     def _value(self, sample: int, data: NDArray[np.uint8], starts: Int64s) -> Any:
         if not self.present[sample]:
