@@ -20,6 +20,7 @@ from shardkit.formats.tar import is_class_label, is_npy_value, member_stem
 from shardkit.loader.delivery import Conversions
 from shardkit.loader.options import checked_ranks, even_share, resolve_ranks, torch_process_group
 from shardkit.read.dataset import Dataset
+from shardkit.read.objects import with_row_shapes
 from shardkit.read.sample import Sample
 from shardkit.read.stored import ShardRun, StoredDataset, as_dataset, check_shard_size, shard_runs, shuffle_buffer_size
 
@@ -145,6 +146,8 @@ class _Decoder:
     def _finished(self, field: Field, value: Any) -> Any:
         if field.kind == "number":
             return field.numpy_dtype.type(value)
+        if field.kind == "array" and not value.size:
+            return value.reshape(with_row_shapes(field, np.array([value.shape]), np.array([True]))[0])
         # Only images are converted: these are single samples, and class ids are widened for batches alone.
         if field.is_image and (conversion := self.conversions.of(field, value.dtype, (1, *value.shape))):
             return conversion.normalized(value).astype(conversion.dtype, copy=False)

@@ -101,7 +101,7 @@ class _StringDelivery(Delivery):
     def finish(self, batch: Sample, converted: Mapping[str, Conversion]) -> Batch:
         arrays = dict(batch)
         for name, field in batch.fields.items():
-            if isinstance(values := batch[name], list):
+            if isinstance(values := batch.get(name), list):
                 strings = [b"" if value is None else encode_value(field, value) for value in values]
                 arrays[name] = np.array(strings, object)
                 if field.optional:

@@ -56,7 +56,9 @@ def parse(records: Any, fields: Mapping[str, Field]) -> tuple[Batch, Any]:
             batch[name] = tf.reshape(_numbers(parsed[name], field), [tf.size(records), *field.shape])
         else:
             shapes = tf.tile([field.shape], [tf.size(records), 1]) if field.is_fixed else parsed[_shape_feature(field)]
-            batch[name] = _padded(field, parsed[name], tf.cast(shapes, tf.int64))
+            # A sample without objects may be stored without the shape of a row.
+            known = tf.constant([-1 if size is None else size for size in field.shape], tf.int64)
+            batch[name] = _padded(field, parsed[name], tf.where(known < 0, tf.cast(shapes, tf.int64), known))
             if has_lengths(field):
                 batch[f"{name}_length"] = shapes[:, 0]
     return batch, tf.strings.to_number(parsed["__key__"], tf.int64)
