@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -76,4 +77,14 @@ def test_metadata_files_take_names_or_classes(tmp_path, shape, names):
 
 def test_a_class_without_a_name_is_named(tmp_path):
     path = parquet(tmp_path / "a.parquet", ROWS, [{"category": {**LABEL, "names": ["cat"]}}])
-    assert "a.parquet, row 2: not all of the classes [0 1] are among 0" in refusal(path, tmp_path / "out", **OPTIONS)
+    assert "a.parquet, row 2: not all of [0 1] are names of classes" in refusal(path, tmp_path / "out", **OPTIONS)
+
+
+@pytest.mark.parametrize(("labels", "as_attribute"), [([1], True), (["dog"], True), (np.array([1]), False)])
+def test_the_classes_of_a_python_source_name_its_box_labels(tmp_path, labels, as_attribute):
+    class Scenes(list):
+        classes = ("cat", "dog") if as_attribute else None
+
+    scenes = Scenes([{"image": np.zeros((20, 20, 3), np.uint8), "boxes": [[2, 4, 12, 10]], "box_labels": labels}])
+    dataset = converted(scenes, tmp_path, image="image", boxes="boxes", classes=None if as_attribute else "cat,dog")
+    assert list(objects(dataset).values()) == DOG[1:]

@@ -18,6 +18,7 @@ from shardkit.sources.samples import Listing, Ref, Samples
 from shardkit.text import some
 
 _CLASS_WORD = re.compile("categor|label|class", re.I)
+_NO_CLASS = -1
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class _Ids:
     """Turns a sample's classes, as the source gives them, into ids."""
 
     ids: Mapping[Any, int]
+    """By name, and by the number that the source gives."""
+    count: int
 
     def __call__(self, labels: Any) -> Any:
         if labels is None:
@@ -32,7 +35,10 @@ class _Ids:
         try:
             return np.array([self.ids[label] for label in np.ravel(labels).tolist()], np.int64)
         except (KeyError, TypeError, ValueError):
-            raise BadValueError(f"not all of the classes {labels} are among {some(self.ids)}. Correct it.") from None
+            raise BadValueError(
+                f"not all of {labels} are names of classes, or ids from 0 to {self.count - 1}. Correct them, or list "
+                "every class with --classes."
+            ) from None
 
 
 class ObjectFields:
@@ -46,6 +52,8 @@ class ObjectFields:
         chosen = options.fields or [(name, name) for name in (*declared, *listing.label_names)]
         self._listing, self._options = listing, options
         self._names = {new: listing.label_names[old] for new, old in chosen if old in listing.label_names}
+        self._plain_names = None if "label" in listing.field_names() else listing.label_names.get("label")
+        """The classes of a source that does not say which field they name, such as a Python dataset."""
         self._stated = {
             new: replace(declared[old], name=new)
             for new, old in chosen
@@ -68,7 +76,7 @@ class ObjectFields:
 
     def assign_ids(self, field: str, known: Sequence[str] | None, may_add: bool) -> list[str] | None:
         """Turn the boxes' classes into ids, and return their names. Those `known` from another dataset keep theirs."""
-        own, given = self._names.get(field), self._options.classes
+        own, given = self._names.get(field, self._plain_names), self._options.classes
         holders = [samples for samples in self._listing.splits.values() if field in samples.fields]
         texts = [] if own else _texts([samples.fields[field] for samples in holders])
         if own and given and set(given).isdisjoint(own):
@@ -79,9 +87,9 @@ class ObjectFields:
             return None
         classes = final_classes(self._listing, own, given, known, may_add)
         ids = {name: number for number, name in enumerate(classes)}
-        to_ids = _Ids(ids if texts else {number: ids[name] for number, name in enumerate(own)})
+        to_ids = _Ids(ids | {number: ids[name] for number, name in enumerate(own)} | {_NO_CLASS: _NO_CLASS}, len(own))
         is_table = any(isinstance(samples.fields[field].column, Values) for samples in holders)
-        if not is_table and classes[: len(own)] == list(own):  # Only a table's ids are unchecked.
+        if field in self._stated and not is_table and classes[: len(own)] == list(own):  # These are right already.
             return classes
         for samples in holders:
             samples.fields[field] = samples.fields[field]._replace(convert=to_ids)
