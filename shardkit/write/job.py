@@ -143,10 +143,8 @@ class Job:
         for dataset in self._uncommitted:
             earlier = out.datasets.get(dataset.split) if plan.append else None
             manifests[dataset.split] = write_index(out.folder(dataset.split), plan, dataset, earlier)
-            starts = {
-                *self._request.listing.splits[dataset.split].file_starts,
-                *(earlier.file_starts if earlier else ()),
-            }
+            listed = self._request.listing.splits.get(dataset.split)  # A split may only learn of a new class.
+            starts = {*(listed.file_starts if listed else ()), *(earlier.file_starts if earlier else ())}
             manifests[dataset.split] = replace(manifests[dataset.split], file_starts=sorted(starts))
             if earlier:
                 self._note_lacking_fields(earlier, manifests[dataset.split])

@@ -419,3 +419,13 @@ def test_folders_named_with_numbers_give_those_numbers_where_labels_are_plain(ph
     for dataset in (shardkit.open(out).select([3, 4]), shardkit.open("like")):
         assert dataset.classes is None
         assert dataset.column("label").tolist() == [int(name.split("/")[0]) for name in dataset.names]
+
+
+def test_a_split_that_the_source_lacks_learns_of_a_new_class(tmp_path):
+    for split, numbers in (("train", [0]), ("test", [1])):
+        write_images(tmp_path / "a" / split, numbers, classes=["cat"])
+    convert(tmp_path / "a", tmp_path / "out")
+    write_images(tmp_path / "b/train", [2], classes=["dog"])
+    convert(tmp_path / "b", tmp_path / "out", append=True)
+    assert_holds(tmp_path / "out/train", [0, 2])
+    assert list(shardkit.open(tmp_path / "out/test").classes) == ["cat", "dog"]
