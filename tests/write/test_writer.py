@@ -237,3 +237,31 @@ def test_a_url_gets_the_bytes_of_a_folder(tmp_path):
         write(made(40), out, workers=2, shard_size="20kB")
     assert shardkit.open(url).manifest == shardkit.open(tmp_path / "out").manifest
     assert_same(url, tmp_path / "out")
+
+
+@pytest.mark.parametrize("container", ["tar", "tfrecord"])
+def test_samples_unlike_their_neighbours_are_stored_as_they_came(tmp_path, container):
+    samples = [{"x": np.full(3, n), "none": np.zeros((0, 4)), "n": n / 2, "text": "é" * n} for n in range(150)]
+    samples[40]["x"], samples[70]["n"], samples[100]["x"] = np.arange(5), 7, np.arange(3).astype(">i8")
+    del samples[130]["x"]
+    write(samples, tmp_path, varying=["x"], shard_size="2MB", format=container)
+    stored = [{key: value for key, value in sample.items() if value is not None} for sample in shardkit.open(tmp_path)]
+    np.testing.assert_equal(stored, samples)
+
+
+def test_an_iterable_dataset_with_a_length_gives_its_classes(tmp_path):
+    class IterableDataset:
+        classes = ("b", "a")
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            raise NotImplementedError
+
+        def __iter__(self):
+            return iter([(pixels_of(0), 1), (pixels_of(1), 0)])
+
+    convert(IterableDataset(), tmp_path)
+    dataset = shardkit.open(tmp_path)
+    assert (list(dataset.classes), dataset.column("label").tolist()) == (["b", "a"], [1, 0])

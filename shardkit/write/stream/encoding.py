@@ -14,22 +14,22 @@ from shardkit.formats.block import Block
 from shardkit.formats.container import Record
 from shardkit.formats.manifest import WORK_FOLDER
 from shardkit.parallel.executor import TaskState
-from shardkit.sources.columns import Values
-from shardkit.sources.samples import Ref, Samples, SourceSample
+from shardkit.sources.samples import SourceSample
 from shardkit.write.blocks import prepare_block, samples_per_block
 from shardkit.write.plan import DEFAULT_SHARD_SIZE, MOST_SAMPLES_BY_DEFAULT, Plan
 from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.request import Request
 from shardkit.write.shard import OpenShard, open_shard
-from shardkit.write.stream.items import Item, ItemTask
+from shardkit.write.stream.items import Item, ItemTask, Run
 from shardkit.write.tasks import LEFT_OUT, Skip
 
 THREAD_NAME = "shardkit-writer"
 MOST_OPEN_SHARDS = 32  # Each holds a descriptor and, for a URL, a part of its upload.
 _RUN_BYTES = 4 << 20
 _RUNS_IN_A_SHARD = 16  # At least, since a shard cannot end inside a block.
-_MOST_RECORDS = 32  # In a run that is no block. Small files may decode to large images.
-_LARGEST_IN_BLOCKS = 32 << 10  # For larger samples, a block's two more copies cost more than it saves.
+_BLOCK_BYTES = 8 << 20
+_LARGEST_IN_BLOCKS = 256 << 10  # For larger samples, packing a block costs more than it saves.
+_IN_BLOCKS = (np.ndarray, np.generic, int, float, str, list, dict)
 _MOST_WAITING_BYTES = 256 << 20
 
 
@@ -119,28 +119,31 @@ class Encoder:
         self.shards = shards
         self._recipe, self._check, self._omissions = recipe, check, omissions
         self._settings, self._spool = request.settings, request.out.store.child(WORK_FOLDER).spool
-        self._run_bytes = min(_RUN_BYTES, (job.shard_size or DEFAULT_SHARD_SIZE) // _RUNS_IN_A_SHARD)
-        self._may_use_blocks, self._in_blocks = not job.shards, False
-        self._run: list[Item] = []
-        self._size = 0
+        self._most_bytes = (job.shard_size or DEFAULT_SHARD_SIZE) // _RUNS_IN_A_SHARD
+        self._may_use_blocks = not job.shards
+        self._run: Run | None = None
         self._waiting: deque[tuple[Future[None], int]] = deque()
         self._cores, self._state = cores, TaskState()
         self._preparing, self._writing = ThreadPoolExecutor(cores, THREAD_NAME), ThreadPoolExecutor(1, THREAD_NAME)
 
+    def room(self) -> dict[str, Any]:
+        """Arrays into which those of the next sample are best copied."""
+        return self._run.room() if self._run else {}
+
     def put(self, item: Item) -> None:
         """Queue a sample, and wait while too many are queued. Raises what an earlier sample has met with."""
-        if not self._run:
-            self._in_blocks = self._suits_blocks(item)
-        self._run.append(item)
-        self._size += item.size
-        if self._size >= self._run_bytes or (len(self._run) >= _MOST_RECORDS and not self._in_blocks):
-            self._send()
+        if self._run is None:
+            self._run = self._new_run(item)
+        else:
+            self._run.append(item)
+        if self._run.is_full:
+            self._send(self._run)
         while self._waiting and self._waiting[0][0].done():
             self._waiting.popleft()[0].result()
 
     def finish(self) -> None:
         if self._run:
-            self._send()
+            self._send(self._run)
         while self._waiting:
             self._waiting.popleft()[0].result()
         self.shards.finish(self._omissions)
@@ -150,53 +153,53 @@ class Encoder:
         self._state.threads = 0
         for threads in (self._preparing, self._writing):
             threads.shutdown(cancel_futures=True)
-        self._run = []
+        self._run = None
         self._waiting.clear()
         self.shards.discard()
 
-    def _send(self) -> None:
-        run, size, self._run, self._size = self._run, self._size, [], 0
+    def _send(self, run: Run) -> None:
+        self._run = None
         if self._cores == 1:
-            self._write(run, lambda: self._prepare(run, self._in_blocks))
+            self._write(run, lambda: self._prepare(run))
             return
-        prepared = self._preparing.submit(self._prepare, run, self._in_blocks)
-        self._waiting.append((self._writing.submit(self._write, run, prepared.result), size))
+        prepared = self._preparing.submit(self._prepare, run)
+        self._waiting.append((self._writing.submit(self._write, run, prepared.result), run.size))
         while len(self._waiting) > self._cores + 2 or (
             len(self._waiting) > 1 and sum(size for _, size in self._waiting) > _MOST_WAITING_BYTES
         ):
             self._waiting.popleft()[0].result()
 
-    def _suits_blocks(self, item: Item) -> bool:
-        is_small = self._may_use_blocks and item.size <= _LARGEST_IN_BLOCKS
-        return is_small and samples_per_block(self._recipe, _table([item]), self._settings) > 0
+    def _new_run(self, first: Item) -> Run:
+        is_data = all(isinstance(value, _IN_BLOCKS) for value in first.sample.values())
+        if self._may_use_blocks and is_data and first.size <= _LARGEST_IN_BLOCKS:
+            run = Run(first, min(_BLOCK_BYTES, self._most_bytes), is_block=True)
+            if samples_per_block(self._recipe, run.table(), self._settings):
+                return run
+        return Run(first, min(_RUN_BYTES, self._most_bytes), is_block=False)
 
-    def _prepare(self, run: list[Item], in_blocks: bool) -> list[Record | Block | Skip]:
-        if in_blocks and len(run) > 2 and all(item.sample.keys() == run[0].sample.keys() for item in run):
+    def _prepare(self, run: Run) -> list[Record | Block | Skip]:
+        if run.is_block and len(run.items) > 2:
             with suppress(ShardkitError):  # Only one by one can a bad sample be named or skipped.
-                block, first = prepare_block(self._recipe, _table(run), slice(1, None)), self._prepare(run[:1], False)
-                if block is not None and isinstance(first[0], Record):
-                    return [*first, block]
-        task = ItemTask.of(run, self._settings, self._record)
+                block, [first] = prepare_block(self._recipe, run.table(), slice(1, None)), self._records(run.items[:1])
+                if block is not None and isinstance(first, Record):
+                    return [first, block]
+        return list(self._records(run.items))
+
+    def _records(self, items: list[Item]) -> list[Record | Skip]:
+        task = ItemTask.of(items, self._settings, self._record)
         records = task(self._state)
         self._omissions.truncated += task.truncated()
-        return list(records)
+        return records
 
     def _record(self, sample: SourceSample, row: int, name: str, origin: str) -> Record:
         if self._settings.transform:
             self._check(sample, origin)
         return self._recipe.prepare(sample, row, name, origin, self._spool)
 
-    def _write(self, run: list[Item], prepared: Callable[[], list[Record | Block | Skip]]) -> None:
-        for item, result in zip(run, prepared(), strict=False):
+    def _write(self, run: Run, prepared: Callable[[], list[Record | Block | Skip]]) -> None:
+        for item, result in zip(run.items, prepared(), strict=False):
             self._state.check()
             if isinstance(result, Skip):
                 self._omissions.add(item, result)
             else:
                 self.shards.add(result)
-
-
-def _table(run: list[Item]) -> Samples:
-    """Items that have the same fields, with a column for each."""
-    fields = {name: Ref(Values([item.sample[name] for item in run])) for name in run[0].sample}
-    names = Values([item.name for item in run])
-    return Samples(names, names, fields, np.array([item.row for item in run], np.int64))

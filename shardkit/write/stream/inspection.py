@@ -39,6 +39,8 @@ class Inspector:
         self._shapes: dict[tuple[str, int], Shape] = {}
         """By a field's name and its number of axes, since a grey image may come among colour ones."""
         self._forms: set[Hashable] = set()
+        self._last_outline: object = None
+        """The types and shapes of the last sample that passed. Most are just like it."""
         self._so_far: Recipe | None = None
         if self._stored:
             self._so_far = Recipe.from_json(self._stored.recipe)
@@ -92,6 +94,11 @@ class Inspector:
 
     def _verdict(self, sample: SourceSample, item: Item) -> Skip | None:
         assert self.recipe is not None
+        outline = [
+            (key, one.dtype, one.shape) if type(one) is np.ndarray else (key, type(one)) for key, one in sample.items()
+        ]
+        if outline == self._last_outline:
+            return None
         try:
             self.check_shapes(sample, item.origin)
             if (form := _form_of(sample)) not in self._forms:
@@ -100,6 +107,7 @@ class Inspector:
             if not self._request.settings.skip:
                 raise
             return Skip(str(error))
+        self._last_outline = outline if {np.ndarray, int, float, str}.issuperset(map(type, sample.values())) else None
         return None
 
     def _tried(self, sample: SourceSample, row: int, name: str, origin: str) -> SourceSample:
@@ -142,7 +150,7 @@ class Inspector:
         like = Recipe.from_json(request.like.recipe) if request.like else None
         if like and not probes:
             return like
-        return Recipe.from_json(infer_recipe(request.options.pixels, probes, {}, like).to_json())
+        return infer_recipe(request.options.pixels, probes, {}, like)
 
     def _learn_shapes(self, recipe: Recipe) -> None:
         """Fix the shapes of plain arrays, and of images that come as arrays and are stored at their own size."""

@@ -29,8 +29,8 @@ class Intake:
         self._options, self._appending = options.source, request.appending
         self._wants_files = options.job.transform is not None or options.pixels.encode == "original"
 
-    def take(self, given: Any, item: Item) -> Item:
-        """The empty `item`, filled with the sample given."""
+    def take(self, given: Any, item: Item, room: Mapping[str, Any]) -> Item:
+        """The empty `item`, filled with the sample given. An array goes into its field's `room`, if it fits."""
         sample, origin, size = item.sample, item.origin, 0
         for key, value in self._chosen(as_dict(given, origin), origin).items():
             try:
@@ -38,7 +38,7 @@ class Intake:
                     sample[str(key)] = self._picture(value, f"{origin}: field {key!r}")
                     size += value.width * value.height * len(value.getbands())
                 else:
-                    sample[str(key)], held = _copied(value, self._options.max_json_depth)
+                    sample[str(key)], held = _copied(value, self._options.max_json_depth, room.get(key))
                     size += held
             except ShardkitError as error:
                 raise located(error, origin, key, None) from error
@@ -72,13 +72,17 @@ class Intake:
         return copy
 
 
-def _copied(value: Any, depth: int) -> tuple[Any, int]:
+def _copied(value: Any, depth: int, room: Any = None) -> tuple[Any, int]:
     """A value that shares nothing mutable with the one given, and roughly its bytes."""
     if type(value) in _IMMUTABLE:
-        return value, memory_of(value)
-    value = plain(value)
+        return value, len(value) if isinstance(value, str | bytes) else 0
+    is_plain = type(value) is np.ndarray and value.ndim and value.dtype.isnative and value.dtype.kind in "biufc"
+    value = value if is_plain else plain(value)
     if isinstance(value, np.ndarray):
-        return value.copy(), value.nbytes
+        if room is None or (room.shape, room.dtype) != (value.shape, value.dtype):
+            return value.copy(), value.nbytes
+        room[...] = value
+        return room, value.nbytes
     if not isinstance(value, list | dict):
         return value, memory_of(value)
     if not depth:

@@ -1,20 +1,22 @@
-"""A stream's samples once they are taken in, and two places for them to wait: a list, and a temporary file."""
+"""A stream's samples once they are taken in, and where they wait: a run in memory, and a temporary file."""
 
 import pickle
 import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardkit.parallel.executor import TaskState
-from shardkit.sources.columns import Column, Numbers
-from shardkit.sources.samples import Samples, SourceSample
+from shardkit.sources.columns import Column, Numbers, Values
+from shardkit.sources.samples import Ref, Samples, SourceSample
 from shardkit.write.tasks import LoadSettings, SampleTask, Skip, load_samples
 
 T = TypeVar("T")
+_MOST_RECORDS = 32  # In a run that is no block. Small files may decode to large images.
 
 
 class Item(NamedTuple):
@@ -31,6 +33,54 @@ class Item(NamedTuple):
 
     def skipped(self, reason: str) -> dict[str, Any]:
         return {"row": self.row, "name": self.name, "reason": reason.removeprefix(f"{self.origin}: ")}
+
+
+class Run:
+    """Consecutive items that are encoded together.
+
+    In one that is meant as a block, the arrays after the first item's are copied from the caller straight into one
+    array for each field, for as long as they are alike.
+    """
+
+    def __init__(self, first: Item, limit: int, is_block: bool) -> None:
+        self.items, self.size, self.is_block = [first], first.size, is_block
+        self._limit, self._most = limit, limit // first.size + 1 if is_block else _MOST_RECORDS
+        arrays = {name: value for name, value in first.sample.items() if is_block and isinstance(value, np.ndarray)}
+        self._stacks = {name: np.empty((self._most, *array.shape), array.dtype) for name, array in arrays.items()}
+
+    @property
+    def is_full(self) -> bool:
+        return self.size >= self._limit or len(self.items) >= self._most
+
+    def room(self) -> dict[str, NDArray[Any]]:
+        """Where the next item's arrays belong."""
+        return {name: stack[len(self.items)] for name, stack in self._stacks.items()}
+
+    def append(self, item: Item) -> None:
+        self.items.append(item)
+        self.size += item.size
+        if item.sample.keys() != self.items[0].sample.keys():
+            self.is_block, self._stacks = False, {}
+        for name, stack in self._stacks.items():
+            value = item.sample[name]
+            if not isinstance(value, np.ndarray) or (value.shape, value.dtype) != (stack.shape[1:], stack.dtype):
+                self.is_block, self._stacks = False, {}
+            elif value.base is not stack:  # It was taken in before the run began.
+                stack[len(self.items) - 1] = value
+
+    def table(self) -> Samples:
+        """The items of a block, with a column for each field. The first item's arrays are missing."""
+        names, rows = Values([item.name for item in self.items]), np.array([item.row for item in self.items], np.int64)
+        columns = {name: Values([item.sample[name] for item in self.items]) for name in self.items[0].sample}
+        columns |= {name: _Stack(cast(Any, stack[: len(rows)])) for name, stack in self._stacks.items()}
+        return Samples(names, names, {name: Ref(column) for name, column in columns.items()}, rows)
+
+
+class _Stack(Values):
+    """The rows of an array."""
+
+    def block(self, numbers: slice) -> Any:
+        return self.items[numbers]
 
 
 class Spool:

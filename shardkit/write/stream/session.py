@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,9 @@ class Session:
             self.first_row = self._first_free_row()
             self._labels, self._inspector = Labels(request, classes), Inspector(request, varying)
             self.stack = stack.pop_all()
+
+    def room(self) -> dict[str, Any]:
+        return self._encoder.room() if self._encoder else {}
 
     def admit(self, item: Item) -> bool:
         """Check a sample, and tell whether it is to be `put`."""

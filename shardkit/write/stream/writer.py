@@ -68,28 +68,13 @@ class Writer:
         self._refuse_other_process()
         with self._lock:
             self._refuse_if_ended()
-            number, session = self._count, self._session
-            row, self._count = session.first_row + number, number + 1
-            origin = f"sample {number}" if name is None else f"sample {number} ({name})"
-            self._has_names |= name is not None
-            item = Item(number, row, str(row if name is None else name), origin, {}, 0)
             try:
-                item = self._intake.take(sample, item)
-                is_admitted = session.admit(item)
-            except Exception as error:
-                session.omissions.skipped.append(item.skipped(str(error)))
-                if self._skips and isinstance(error, BadSampleError):
-                    return
-                raise
+                refusal = self._add(sample, name)
             except BaseException as error:
                 self._end(error)
                 raise
-            try:
-                if is_admitted:
-                    session.put(item)
-            except BaseException as error:
-                self._end(error)
-                raise
+        if refusal is not None and not (self._skips and isinstance(refusal, BadSampleError)):
+            raise refusal
 
     def close(self) -> Result:
         """Write what is still queued, and commit."""
@@ -117,6 +102,23 @@ class Writer:
             self._end(error)
         elif self._unclosed.alive or self._failure:
             self.close()
+
+    def _add(self, sample: Any, name: str | None) -> Exception | None:
+        """Returns why the sample is refused, if it is. What this raises cannot be recovered from."""
+        number, session = self._count, self._session
+        row, self._count = session.first_row + number, number + 1
+        origin = f"sample {number}" if name is None else f"sample {number} ({name})"
+        self._has_names |= name is not None
+        item = Item(number, row, str(row if name is None else name), origin, {}, 0)
+        try:
+            item = self._intake.take(sample, item, session.room())
+            if not session.admit(item):
+                return None
+        except Exception as error:
+            session.omissions.skipped.append(item.skipped(str(error)))
+            return error
+        session.put(item)
+        return None
 
     def _end(self, failure: BaseException | None) -> None:
         if os.getpid() == self._process:
