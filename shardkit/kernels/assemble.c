@@ -23,6 +23,19 @@ static int64_t volume(const int64_t sizes[AXES]) {
     return product;
 }
 
+/* A tile's rows are so short that calling memcpy for each would take longer than the copy. */
+INLINE void copy_row(uint8_t *target, const uint8_t *source, int64_t size) {
+    if (size < 8 || size > 256) {
+        memcpy(target, source, (size_t)size);
+    } else if (size < 16) {
+        memcpy(target, source, 8);
+        memcpy(target + size - 8, source + size - 8, 8);
+    } else {
+        for (int64_t at = 0; at < size - 16; at += 16) memcpy(target + at, source + at, 16);
+        memcpy(target + size - 16, source + size - 16, 16);
+    }
+}
+
 static void copy_block(const Batch *batch, const Window *window, const uint8_t *block, const int64_t corner[AXES]) {
     int64_t low[AXES], high[AXES];
     for (int axis = 0; axis < AXES; axis++) {
@@ -30,12 +43,12 @@ static void copy_block(const Batch *batch, const Window *window, const uint8_t *
         low[axis] = corner[axis] > 0 ? corner[axis] : 0;
         high[axis] = end < window->extent[axis] ? end : window->extent[axis];
     }
+    uint8_t *out = batch->out;
+    int64_t size = high[2] - low[2], rows = high[1] - low[1], out_step = batch->shape[2], step = window->block[2];
     for (int64_t z = low[0]; z < high[0]; z++) {
-        for (int64_t y = low[1]; y < high[1]; y++) {
-            int64_t to = ((window->row * batch->shape[0] + z) * batch->shape[1] + y) * batch->shape[2];
-            int64_t from = ((z - corner[0]) * window->block[1] + y - corner[1]) * window->block[2] - corner[2];
-            memcpy(batch->out + to + low[2], block + (from + low[2]), (size_t)(high[2] - low[2]));
-        }
+        int64_t to = ((window->row * batch->shape[0] + z) * batch->shape[1] + low[1]) * out_step + low[2];
+        int64_t from = ((z - corner[0]) * window->block[1] + low[1] - corner[1]) * step + low[2] - corner[2];
+        for (int64_t y = 0; y < rows; y++) copy_row(out + to + y * out_step, block + from + y * step, size);
     }
 }
 
