@@ -26,9 +26,11 @@ Reader = Callable[[Path, int], Callable[[], list[Patch]]]
 def define(setting: Setting) -> Iterator[Benchmark]:
     arrays = Data(setting.data / "scans", partial(_write_arrays, setting.scans))
     hdf5 = Data(setting.data / "hdf5-scans", partial(_write_hdf5, arrays.path), [arrays])
-    tiled = Data(setting.data / "shardkit-scans", partial(_write_shards, arrays.path), [arrays])
+    tiled = Data(setting.data / "shardkit-scans", partial(_write_shards, arrays.path, "zstd"), [arrays])
+    tighter = Data(setting.data / "shardkit-scans-9", partial(_write_shards, arrays.path, "zstd:9"), [arrays])
     readers = {"shardkit Loader": (_from_loader, tiled), "shardkit `ds[i]`": (_from_tiles, tiled)}
     peer = "HDF5, gzip and shuffle"
+    others = {"shardkit Loader, `zstd:9`": (_from_loader, tighter), peer: (_from_hdf5, hdf5)}
     yield Benchmark(
         "read-compressed",
         "Compressed scans",
@@ -38,7 +40,7 @@ def define(setting: Setting) -> Iterator[Benchmark]:
         "count every file.",
         [
             Contender(name, partial(_trials, reader, data.path, arrays.path), data, [arrays])
-            for name, (reader, data) in {**readers, peer: (_from_hdf5, hdf5)}.items()
+            for name, (reader, data) in (readers | others).items()
         ],
         ["samples_per_s", "ms_per_sample", "file_mb"],
         [
@@ -76,8 +78,8 @@ def _scans(arrays: Path) -> list[dict[str, np.ndarray]]:
     return [{field: np.load(arrays / field / name, mmap_mode="r") for field in _FIELDS} for name in names]
 
 
-def _write_shards(arrays: Path, folder: Path) -> None:
-    ours.convert(_scans(arrays), folder, axes="dhw", tile=_TILE, compress="zstd", workers=1)
+def _write_shards(arrays: Path, compress: str, folder: Path) -> None:
+    ours.convert(_scans(arrays), folder, axes="dhw", tile=_TILE, compress=compress, workers=1)
 
 
 def _write_hdf5(arrays: Path, folder: Path) -> None:

@@ -22,7 +22,7 @@ from shardkit.read.objects import with_row_shapes
 from shardkit.storage.ranges import Int64s
 
 _ALIGNMENT = 16
-_STAGED_AT_ONCE = 2 << 20  # More would leave the processor's cache before it is used, and need fresh memory.
+_STAGED_AT_ONCE = 1 << 20  # More would leave the processor's cache before it is used, and need fresh memory.
 
 
 class FieldReads:
@@ -74,12 +74,18 @@ class FieldReads:
     def stored_bytes(self) -> Int64s:
         """How many bytes each sample reads."""
         if not self._codec.decompress:
-            return self.fetched_bytes
+            return self._fetched_bytes
         return np.diff(np.concatenate([[0], np.cumsum(self.pieces.ranges.lengths)])[self.bounds])
 
     @cached_property
-    def fetched_bytes(self) -> Int64s:
-        """The same, but counted after decompression."""
+    def staged_bytes(self) -> Int64s:
+        """How much temporary memory each sample needs, unless it `is_verbatim`."""
+        copies = 0 if not self._codec.decompress else 1 if self._is_direct else 2
+        return self.stored_bytes + copies * self._fetched_bytes
+
+    @cached_property
+    def _fetched_bytes(self) -> Int64s:
+        """How many bytes each sample reads, counted after decompression."""
         ends = self._read_before[self.bounds]
         return ends[1:] - ends[:-1]
 
@@ -89,7 +95,7 @@ class FieldReads:
             return
         if out.shape[1:] != self._only_extent:
             out[rows[~self.present[first:stop] | (self._extents[first:stop] != out.shape[1:]).any(axis=1)]] = 0
-        if self.is_verbatim:
+        if self.is_verbatim or (self._is_cut_raw and fetcher.waits()):  # Slow storage is asked for all at once.
             self._copy_into(fetcher, first, stop, out, rows)
             return
         if self._is_cut_raw:
@@ -264,7 +270,7 @@ class FieldReads:
 
     def _fetch_packed(self, fetcher: Fetcher, first: int, stop: int, reuse: bool) -> tuple[NDArray[np.uint8], Int64s]:
         """Read some samples into one buffer, and say where each piece starts in it."""
-        sizes = self.fetched_bytes[first:stop] + -self.fetched_bytes[first:stop] % _ALIGNMENT
+        sizes = self._fetched_bytes[first:stop] + -self._fetched_bytes[first:stop] % _ALIGNMENT
         total = int(sizes.sum())
         data = fetcher.scratch("stored", total) if reuse else np.empty(total, np.uint8)
         starts = self._starts(first, stop, np.cumsum(sizes) - sizes)
