@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import shardkit
-from shardkit.transforms import RandomCrop
-from shardkit.transforms.mixing import MixUp
+from shardkit.transforms import MixUp, RandomCrop
 
 
 def photos(count):

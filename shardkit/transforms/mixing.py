@@ -5,7 +5,6 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +39,7 @@ class _Mixing(ABC):
         num_classes: int | None = None,
         labels_getter: str | Callable[[Values], Any] = "default",
     ) -> None:
-        if not (isinstance(alpha, Real) and 0 < float(alpha) < math.inf):
+        if not (isinstance(alpha, int | float | np.number) and 0 < alpha < math.inf):
             raise UsageError(f"alpha cannot be {alpha!r}. Give a number above 0.")
         if not (isinstance(labels_getter, str) or callable(labels_getter)):
             raise UsageError(f"labels_getter must be a key of the batch or a function of it, not {labels_getter!r}.")

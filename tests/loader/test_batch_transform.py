@@ -12,8 +12,7 @@ import torch
 import shardkit
 import shardkit.torch
 from shardkit import IOOptions, Loader, LoaderError, UsageError
-from shardkit.transforms import RandomFlip
-from shardkit.transforms.mixing import CutMix, MixUp
+from shardkit.transforms import CutMix, MixUp, RandomFlip
 from tests.loader.record_mixing import CASES, RECORDED, images_of
 
 

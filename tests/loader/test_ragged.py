@@ -81,3 +81,14 @@ def test_padding_refuses_different_sizes_and_names_the_way_out(ragged):
         list(Loader(ragged, 4))
     with pytest.raises(UsageError, match="ragged"):
         Loader(ragged, 4, ragged="lists")
+
+
+@pytest.mark.parametrize("transform", [None, unchanged, RandomFlip()])
+def test_listed_clips_keep_their_lengths_and_their_padding_zero(tmp_path, transform):
+    videos = [{"video": np.ones((3 + row, 10 + row, 12, 3), np.uint8)} for row in range(3)]
+    shardkit.convert(videos, tmp_path / "out", image="video", axes="thwc", workers=1)
+    (batch,) = Loader(
+        shardkit.open(tmp_path / "out").clips(4), 9, ragged="list", normalize="imagenet", transform=transform
+    )
+    assert [clip.shape[:2] for clip in batch["video"]] == [(4, 10), (4, 11), (4, 12), (4, 12)]
+    assert [clip.any(axis=(1, 2, 3)).sum() for clip in batch["video"]] == batch["video_length"].tolist() == [3, 4, 4, 1]
