@@ -49,7 +49,7 @@ GIVEN = {
     "criterion(": "model = tiny_model(); criterion = torch.nn.CrossEntropyLoss()",
     "init_process_group()": "checkpoint = {'loader': Loader('out/train', 256, shuffle=True).state_dict()}",
     "Accelerator(": "model = tiny_model(); optimizer = sgd(model); checkpoint = None",
-    "TrainingArguments(": "from tests.torch.trainers import tiny_vit; model = tiny_vit(size=(16, 21)); checkpoint = None",
+    "TrainingArguments(": "from tests.torch.trainers import tiny_vit; model, checkpoint = tiny_vit(0, (16, 21)), None",
     "trainer.fit(": "trainer, module = lightning_parts(); checkpoint = None",
     "model.fit(": "model = keras_model()",
     "strategy.": "import tensorflow as tf; strategy = tf.distribute.get_strategy()",

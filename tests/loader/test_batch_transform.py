@@ -53,6 +53,19 @@ def test_draws_depend_on_seed_epoch_step_and_rank_alone(plain):
     assert [*resumed, *resumed] == first[3:] + second
 
 
+def test_the_numpy_and_the_torch_loader_go_on_from_each_others_states(plain):
+    def seen(batch, rng):
+        return batch["__index__"].tolist(), batch["marks"].tolist(), rng.random()
+
+    options = {"shuffle": True, "transform": RandomFlip(), "batch_transform": seen, "rank": 1, "world_size": 2}
+    arrays, tensors, whole = (kind(plain, 1, **options) for kind in (Loader, shardkit.torch.Loader, Loader))
+    found = list(islice(arrays, 1))
+    tensors.load_state_dict(arrays.state_dict())
+    found += islice(tensors, 2)
+    arrays.load_state_dict(tensors.state_dict())
+    assert [*found, *arrays] == list(whole)
+
+
 def test_an_error_names_the_batch_which_is_then_still_to_come(plain):
     failures = [1]
 
