@@ -289,7 +289,7 @@ def test_files_that_cannot_be_read_are_refused(simple, tmp_path, out):
 def test_other_encodings_and_numbers_as_text_give_the_same(simple, out, encoding):
     content = {
         "images": [image("1", width="40", height=20.0)],
-        "annotations": [annotation(1, "18", ["2", "4", "10", "6"], iscrowd=False, area=None, segmentation=None)],
+        "annotations": [annotation(1, "18", ["2", "4", "10", "6"], iscrowd=0.0, area=None, segmentation=None)],
         "categories": [{"id": 18.0, "name": "é"}],
     }
     text = json.dumps(content, indent=1, ensure_ascii=False).replace("\n", "\r\n")
@@ -303,4 +303,25 @@ def test_a_table_with_a_list_of_images_stays_a_table(simple, tmp_path, out):
 
 def test_a_worker_receives_only_its_own_annotations(simple):
     samples = listed(simple(*[annotation(2, segmentation=[[1.5] * 1000])] * 50)).splits[""]
+    assert len(pickle.loads(pickle.dumps(samples.take([1]))).load(0)["boxes"]) == 50
     assert len(pickle.dumps(samples.take([0]))) < 10_000 < 200_000 < len(pickle.dumps(samples.take([1])))
+
+
+def test_a_missing_image_is_not_taken_from_another_split(tmp_path, out):
+    for name in ("train/1.png", "val/2.png"):
+        picture(tmp_path / "images" / name)
+    path = coco(tmp_path / "instances_train.json", [image(1), image(2)], [annotation(1)])
+    assert "found no image '2.png'" in refusal(path, out, root=str(tmp_path / "images"))
+
+
+def test_a_file_and_its_images_come_from_the_web(simple, tmp_path, out):
+    simple()
+    with WebServer(tmp_path) as server:
+        assert objects(converted(f"{server.url}/in/a.json", out)) == {"1.png": [DOG], "2.png": []}
+
+
+def test_side_files_that_cannot_be_read_do_not_stop_a_plain_folder(tmp_path, out):
+    picture(tmp_path / "in/a.png")
+    for name in ("a.json", "a.xml", "a.txt"):
+        (tmp_path / "in" / name).symlink_to("gone")
+    assert list(converted(tmp_path / "in", out).names) == ["a.png"]

@@ -131,3 +131,11 @@ def test_a_rerun_sees_a_changed_file_and_append_keeps_the_ids(voc, out):
     assert objects(val)["JPEGImages/spare.jpg"] == [("ant", *BOX)]
     write(voc / "Annotations/b.xml", voc_page())
     assert "other content" in refusal(voc, out, append=True)
+
+
+def test_a_copied_file_does_not_take_the_image_of_its_original(tmp_path, out):
+    picture(tmp_path / "in/a.jpg")
+    for name in "ab":
+        write(tmp_path / f"in/{name}.xml", voc_page(voc_object(name), filename="a.jpg"))
+    assert "b.xml: a.xml, b.xml all lead to the image" in refusal(tmp_path / "in", out, annotations="voc")
+    assert objects(converted(tmp_path / "in", out, annotations="voc", on_error="skip")) == {"a.jpg": [("a", *BOX)]}

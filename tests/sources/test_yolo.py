@@ -168,3 +168,21 @@ def test_a_rerun_sees_a_changed_or_new_label_file_and_append_adds_images(root, o
         converted(root / "data.yaml", out, "train", overwrite=True)
         write(root / f"labels/train/{name}.txt", LINE)
         assert "--overwrite" in refusal(root / "data.yaml", out)
+
+
+@pytest.mark.parametrize("has_lists", [True, False])
+def test_darknet_and_cvat_folders_give_splits(tmp_path, out, has_lists):
+    root = tmp_path / "in"
+    write(root / "obj.names", "cat\ndog\n")
+    for split in ("train", "valid"):
+        name = f"obj/{split[0]}" if has_lists else f"obj_{split}_data/a"
+        picture(root / f"{name}.png")
+        write(root / f"{name}.txt", LINE)
+        if has_lists:
+            write(root / f"{split}.txt", f"data/{name}.png\n")
+    assert objects(converted(root, out, "valid", annotations="yolo")) == {f"{name}.png": [("dog", *BOX)]}
+
+
+def test_a_path_of_another_machine_does_not_lead_to_another_split(root, out):
+    config = write(root / "data.yaml", f"train: images/train\nval: /content/valid/images\n{NAMES}")
+    assert "found no images for val" in refusal(config, out)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.errors import BadSampleError, DataError, storage_errors
+from shardkit.errors import BadSampleError, DataError
 from shardkit.formats.roles import BOXES, INSTANCES, KEYPOINTS, PER_BOX
 from shardkit.formats.schema import Field
 from shardkit.options import SourceOptions
@@ -129,9 +129,12 @@ def check_size(declared: tuple[float, float], size: Size) -> None:
 
 def head_of(path: str) -> bytes:
     """The start of a file, by which to tell its format. Without zero bytes, UTF-16 looks like UTF-8."""
-    files.size(path)  # Refuses a pipe, which would block when opened.
-    with storage_errors(path, "read"), files.open_file(path) as file:
-        return file.read(_HEAD_BYTES).replace(b"\0", b"")
+    try:
+        files.size(path)  # Refuses a pipe, which would block when opened.
+        with files.open_file(path) as file:
+            return file.read(_HEAD_BYTES).replace(b"\0", b"")
+    except OSError:  # If the file is needed, its reader reports that.
+        return b""
 
 
 def text_lines(path: str) -> list[tuple[int, str]]:
@@ -144,10 +147,25 @@ def as_boxes(corners: Any) -> NDArray[np.float32]:
     return np.array(corners, np.float32).reshape(-1, 4)
 
 
-def split_of_folder(name: str) -> str:
-    """The split that a folder of this path is named after, such as `val` for images/val2017/1.jpg, or ""."""
-    words = (SPLIT_WORD.search(folder) for folder in name.split("/")[:-1] if not beside_split_word(folder))
-    return next((word[0].lower() for word in words if word), "")
+def split_word(name: str) -> str:
+    match = SPLIT_WORD.search(name)
+    return match[0].lower() if match else ""
+
+
+def splits_of_folders(names: Sequence[str]) -> list[str]:
+    """For each path, the split that one of its folders is named after, such as `val` for images/val2017/1.jpg, or "".
+
+    Folders such as obj_train_data, whose names say more, count only if they give several splits.
+    """
+    folders = [name.rpartition("/")[0] for name in names]
+    for is_strict in (True, False):
+        splits = {}
+        for folder in set(folders):
+            parts = (part for part in reversed(folder.split("/")) if not (is_strict and beside_split_word(part)))
+            splits[folder] = next(filter(None, map(split_word, parts)), "")
+        if len(set(splits.values()) - {""}) > (0 if is_strict else 1):
+            return [splits[folder] for folder in folders]
+    return [""] * len(names)
 
 
 def by_split(entries: Sequence[Entry], splits: Sequence[str], listing: Listing) -> dict[str, list[Entry]]:

@@ -20,7 +20,6 @@ from shardkit.sources.columns import BadValueError, Values
 from shardkit.sources.files import base_name, stem
 from shardkit.sources.kinds import Kinds
 from shardkit.sources.labels import told_apart
-from shardkit.sources.layout.splits import SPLIT_WORD
 from shardkit.sources.objects.annotated import (
     Annotation,
     Entry,
@@ -33,6 +32,8 @@ from shardkit.sources.objects.annotated import (
     image_finder,
     is_skipping,
     only_image,
+    split_word,
+    splits_of_folders,
 )
 from shardkit.sources.objects.masks import Outline, RunLengths, corners_of, masks_of
 from shardkit.sources.samples import Listing, Ref, SourceSample
@@ -85,7 +86,7 @@ class _Object(msgspec.Struct):
     category_id: int
     bbox: list[float] | None = None
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     keypoints: list[float] | None = None
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
 
@@ -135,6 +136,7 @@ class _ImageObjects(Annotation):
         found = [_parse(text, _Object) for text in self.texts]
         boxes = as_boxes([one.corners(size) for one in found])
         box_areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+        areas = [area if one.area is None else one.area for one, area in zip(found, box_areas, strict=True)]
         keypoints = np.zeros((len(found), self.reading.joints, 3), np.float32)
         for row, one in zip(keypoints, found, strict=True):
             if len(numbers := one.keypoints or []) % 3:
@@ -145,7 +147,7 @@ class _ImageObjects(Annotation):
             "box_labels": np.array([self.reading.labels[one.category_id] for one in found], np.int64),
             "category_id": np.array([one.category_id for one in found], np.int64),
             "iscrowd": np.array([bool(one.iscrowd) for one in found], np.uint8),
-            "area": np.array([one.area or area for one, area in zip(found, box_areas, strict=True)], np.float32),
+            "area": np.array(areas, np.float32),
             "keypoints": keypoints,
             "instances": masks_of([one.outline() for one in found], size) if self.reading.has_masks else None,
         }
@@ -165,7 +167,7 @@ def coco_files(names: Sequence[str], root: str) -> list[str]:
 
 def list_coco(listing: Listing, paths: dict[str, str], options: SourceOptions, kinds: Kinds) -> bool:
     """Add the files' images to the listing; `paths` gives each file's split. False if the first is only a table."""
-    reader = _Reader(listing, options, image_finder(options.root and files.absolute(options.root), kinds))
+    reader = _Reader(listing, options, kinds)
     for path, split in paths.items():
         data, notices = as_utf8(files.read(path), path)
         try:
@@ -212,8 +214,8 @@ def _refuse_repeats(entries: Sequence[Entry], file_count: int) -> None:
 class _Reader:
     """Gathers the images of some files. Classes are united by name."""
 
-    def __init__(self, listing: Listing, options: SourceOptions, finder: CellFinder) -> None:
-        self._listing, self._options, self._finder = listing, options, finder
+    def __init__(self, listing: Listing, options: SourceOptions, kinds: Kinds) -> None:
+        self._listing, self._options, self._kinds = listing, options, kinds
         self.entries: list[Entry] = []
         self.splits: list[str] = []
         self.image_ids: dict[str, int | str] = {}
@@ -231,13 +233,13 @@ class _Reader:
         if file.annotations:
             self.readings.append(reading)
         names = [image.name for image in images]
-        folder = self._image_folder(path, names)
+        finder, folder = self._image_folder(path, names)
         for image, name in zip(images, names, strict=True):
             origin = f"{path}, image {image.id}"
             if origin in self.image_ids:
                 raise BadValueError(f"two images have the id {image.id}. Give each its own.")
             self.image_ids[origin] = image.id
-            found, fault = only_image(self._find(name, folder), name, self._options.root or folder)
+            found, fault = only_image(_find(finder, name, folder), name, folder)
             annotation = objects[str(image.id)] if file.annotations else None
             self.entries.append(Entry(redact(name), origin, found, annotation, faults.get(str(image.id), fault)))
         self.splits += [split] * len(images)
@@ -285,23 +287,27 @@ class _Reader:
             self._listing.notices.append(f"{path}: {found}, left out: {some(orphans)}.")
         return faults
 
-    def _image_folder(self, path: str, names: list[str]) -> str:
-        """Of the folders in which exports keep their images, the one that has most of them."""
-        tried = names[:: 1 + len(names) // _NAMES_TRIED]
-        folders = list(_usual_folders(path, self._options.root and files.absolute(self._options.root)))
-        return max(folders, key=lambda folder: sum(len(self._find(name, folder)) == 1 for name in tried))
+    def _image_folder(self, path: str, names: list[str]) -> tuple[CellFinder, str]:
+        """Of the folders in which exports keep their images, the one that has most of them, and how to look in it."""
+        root = self._options.root and files.absolute(self._options.root)
+        tried, plain = names[:: 1 + len(names) // _NAMES_TRIED], image_finder(None, self._kinds)
+        hits = {at: sum(len(_find(plain, name, at)) == 1 for name in tried) for at in _usual_folders(path, root)}
+        best = max(hits, key=hits.__getitem__)
+        # A search of all that is below --root comes last, since it may find another split's image of the same name.
+        return (plain, best) if hits[best] else (image_finder(root, self._kinds), root or files.parent(path))
 
-    def _find(self, name: str, folder: str) -> list[str]:
-        found = self._finder.find(name, folder)
-        if found or "/" not in name:
-            return found
-        # A path from another machine, or one that starts above the folder of the images.
-        is_foreign = re.match(r"/|\.\./|[A-Za-z]:/", name) is not None
-        first, _, rest = name.partition("/")
-        while rest and not found and (is_foreign or first == stem(base_name(folder))):
-            found = self._finder.find(rest, folder)
-            first, _, rest = rest.partition("/")
+
+def _find(finder: CellFinder, name: str, folder: str) -> list[str]:
+    found = finder.find(name, folder)
+    if found or "/" not in name:
         return found
+    # A path from another machine, or one that starts above the folder of the images.
+    is_foreign = re.match(r"/|\.\./|[A-Za-z]:/", name) is not None
+    first, _, rest = name.partition("/")
+    while rest and not found and (is_foreign or first == stem(base_name(folder))):
+        found = finder.find(rest, folder)
+        first, _, rest = rest.partition("/")
+    return found
 
 
 def _usual_folders(path: str, root: str | None) -> Iterator[str]:
@@ -310,14 +316,13 @@ def _usual_folders(path: str, root: str | None) -> Iterator[str]:
     if not files.can_list(root or beside):
         yield root or beside
         return
-    for base in [root] if root else [beside, files.parent(beside)]:
+    for base in [root] if root else filter(files.can_list, (beside, files.parent(beside))):
         for inner in (subset, f"images/{subset}", "", "images", "data"):
-            if files.is_folder(folder := files.join(base, inner) if inner else base):
-                yield folder
-    yield beside
+            if not inner or files.is_folder(files.join(base, inner)):
+                yield files.join(base, inner) if inner else base
 
 
-def split_of_file(name: str) -> str:
-    """The split that a file such as instances_val2017.json or valid/_annotations.coco.json belongs to, or ""."""
-    words = filter(None, map(SPLIT_WORD.search, reversed(name.split("/"))))
-    return next((word[0].lower() for word in words), "")
+def splits_of_files(names: Sequence[str]) -> list[str]:
+    """The splits of files such as instances_val2017.json or valid/_annotations.coco.json."""
+    words = [split_word(base_name(name)) for name in names]
+    return words if len(set(words) - {""}) > 1 else splits_of_folders(names)

@@ -16,7 +16,7 @@ from shardkit.storage.store import Tree
 from shardkit.storage.urls import is_web
 from shardkit.text import some
 
-_SIDE_SUFFIXES = (".xml", ".json", ".txt", *yolo.YAML_SUFFIXES)
+_SIDE_SUFFIXES = (".xml", ".json", ".txt")
 _MOST_JSON_FILES = 16  # More are sidecars, and each would have to be opened.
 
 
@@ -56,11 +56,10 @@ def _coco_splits(given: list[str]) -> dict[str, str]:
         patterns = list(map(Pattern.parse, given))
         found = Matches.under(patterns, lambda name: suffix(name) == ".json")
         found.add_all(patterns)
-        splits = found.values.get("split") or map(coco.split_of_file, found.names)
+        splits = found.values.get("split") or coco.splits_of_files(found.names)
         return {files.join(found.root, name): split or "" for name, split in zip(found.names, splits, strict=True)}
     paths = list(map(files.absolute, given))
-    # Only the file's name and its folder's count: those further up may say anything.
-    splits = [coco.split_of_file("/".join(redact(path).split("/")[-2:])) for path in paths]
+    splits = coco.splits_of_files(["/".join(redact(path).split("/")[-3:]) for path in paths])
     return dict(zip(paths, splits if len(set(splits)) > 1 else [""] * len(paths), strict=True))
 
 
@@ -70,7 +69,8 @@ def _list_folder(listing: Listing, tree: Tree, options: SourceOptions, kinds: Ki
     elif options.annotations == "yolo":
         yolo.list_yolo(listing, tree, options, kinds)
     elif names := coco.coco_files(tree.names, tree.root):
-        coco.list_coco(listing, {files.join(tree.root, n): coco.split_of_file(n) for n in names}, options, kinds)
+        paths = (files.join(tree.root, name) for name in names)
+        coco.list_coco(listing, dict(zip(paths, coco.splits_of_files(names), strict=True)), options, kinds)
     else:
         raise DataError(f"{tree.root}: found no JSON file of COCO's in it. Give that file as the source.")
 
@@ -102,6 +102,6 @@ def _format_of(sides: Tree) -> str | None:
 
     if named(".xml") and voc.is_voc(files.join(sides.root, named(".xml")[0])):
         return "VOC"
-    if named(".txt") and (yolo.yaml_files(sides) or yolo.has_labels(sides.root, named(".txt"))):
+    if named(".txt") and yolo.has_labels(sides.root, named(".txt")):
         return "YOLO"
     return "COCO" if len(named(".json")) <= _MOST_JSON_FILES and coco.coco_files(sides.names, sides.root) else None

@@ -24,9 +24,10 @@ from shardkit.sources.objects.annotated import (
     as_boxes,
     by_split,
     check_size,
+    head_of,
     image_finder,
     only_image,
-    split_of_folder,
+    splits_of_folders,
     text_lines,
 )
 from shardkit.sources.samples import Listing, SourceSample
@@ -105,10 +106,7 @@ def _root_of(path: str) -> ElementTree.Element:
 
 
 def is_voc(path: str) -> bool:
-    try:
-        return _root_of(path).tag == "annotation"
-    except BadValueError:
-        return False
+    return re.search(rb"<annotation[\s>]", head_of(path)) is not None
 
 
 def list_voc(listing: Listing, tree: Tree, options: SourceOptions, kinds: Kinds) -> None:
@@ -117,12 +115,13 @@ def list_voc(listing: Listing, tree: Tree, options: SourceOptions, kinds: Kinds)
     reader, entries = _Reader(tree, options, kinds), dict[str, Entry]()
     with caller().progress("Reading", len(names), lambda: len(entries)):
         entries.update((name, entry) for name in names if (entry := reader.entry(name)))
+    _refuse_shared_images(entries)
     if others := [name for name in names if name not in entries]:
         listing.notices.append(f"{tree.root}: left out XML files that are not Pascal VOC's: {some(others)}.")
     if lists := _split_lists(tree.names):
         splits = _listed_splits(listing, tree.root, lists, entries, reader)
     else:
-        splits = by_split(list(entries.values()), list(map(split_of_folder, entries)), listing)
+        splits = by_split(list(entries.values()), splits_of_folders(list(entries)), listing)
         _report_bare_images(listing, tree, list(entries.values()), kinds)
     if not splits:
         raise DataError(f"{tree.root}: found no XML files of Pascal VOC in it. Give the folder that holds them.")
@@ -171,6 +170,19 @@ class _Reader:
                 yield from (f"{match[1]}{images}{match[2]}/" for images in ("JPEGImages", "images", "imgs", "img"))
         if self._root or "/" not in folder:
             yield ""
+
+
+def _refuse_shared_images(entries: dict[str, Entry]) -> None:
+    """A file whose own image is gone may lead to another's. If only one of them has the image's stem, that is right."""
+    claims = defaultdict(list)
+    for name, entry in entries.items():
+        claims[entry.image].append(name)
+    for image, names in claims.items():
+        own = [name for name in names if stem(base_name(name)) == stem(base_name(image))]
+        for name in names if image and len(names) > 1 else ():
+            if own != [name]:
+                fault = f"{some(names)} all lead to the image {image}. Add the missing one, or delete a file."
+                entries[name] = entries[name]._replace(fault=fault)
 
 
 def _split_lists(names: Sequence[str]) -> dict[str, tuple[str, str]]:

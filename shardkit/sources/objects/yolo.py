@@ -26,7 +26,8 @@ from shardkit.sources.objects.annotated import (
     head_of,
     image_finder,
     only_image,
-    split_of_folder,
+    split_word,
+    splits_of_folders,
     text_lines,
 )
 from shardkit.sources.objects.masks import corners_of, masks_of
@@ -41,7 +42,7 @@ _CLASS_LIST = re.compile(r"(.*/)?(_?classes\.txt|_darknet\.labels|[^/]+\.names)"
 _LARGEST_SHARE = 2  # Coordinates are shares of the image's sides. Any above this must be pixels.
 _VISIBLE = 2
 _BOX_LINE = re.compile(rb"\W*[0-9]+(\s+[01](\.[0-9]+)?){3}\s+[01]\.[0-9]")
-_FILES_TRIED = 8
+_FILES_TRIED = 16
 
 
 @dataclass
@@ -130,7 +131,7 @@ def read_yaml(path: str) -> dict[str, Any]:
     return {key: value for key, value in members if value and value not in ("null", "None", "~")}
 
 
-def yaml_files(tree: Tree) -> list[str]:
+def _yaml_files(tree: Tree) -> list[str]:
     """The paths of the YAML files that describe a dataset."""
     paths = [files.join(tree.root, name) for name in tree.names if suffix(name) in YAML_SUFFIXES]
     return [path for path in paths if re.search(rb"(?m)^\W*(names|nc) *:", head_of(path))]
@@ -163,12 +164,12 @@ def list_yaml(listing: Listing, path: str, options: SourceOptions, kinds: Kinds)
                 if split != "test":  # Roboflow names a test split whether or not there is one.
                     raise DataError(f"{lack}. Correct the path, or give the dataset's folder with --root.")
                 listing.notices.append(f"{lack}, so they are left out.")
-    reader.finish({split: entries for split, entries in splits.items() if entries})
+    reader.finish(splits)
 
 
 def list_yolo(listing: Listing, tree: Tree, options: SourceOptions, kinds: Kinds) -> None:
     """Add a folder, through its data.yaml if it has one."""
-    if len(configs := yaml_files(tree)) > 1:
+    if len(configs := _yaml_files(tree)) > 1:
         raise UsageError(f"{tree.root}: it has several YAML files: {some(configs)}. Give one of them as the source.")
     if configs:
         return list_yaml(listing, configs[0], options, kinds)
@@ -181,8 +182,12 @@ def list_yolo(listing: Listing, tree: Tree, options: SourceOptions, kinds: Kinds
     if not (names := next(iter(lists), None) or options.classes):
         raise UsageError(f"{tree.root}: it has no data.yaml or classes.txt. Name the classes in order with --classes.")
     reader = _Reader(listing, dict(enumerate(names)), options, kinds)
+    texts = [name for name in tree.names if suffix(name) == ".txt" and stem(base_name(name)) in _SPLITS]
+    splits = {stem(base_name(name)): name for name in texts if not has_labels(tree.root, [name])}
+    if "train" in splits and len(splits) == len(texts):  # Darknet's lists of images.
+        return reader.finish({split: reader.entries_at(tree.root, name) for split, name in splits.items()})
     entries = reader.entries_at(tree.root, "")
-    return reader.finish(by_split(entries, [split_of_folder(entry.name) for entry in entries], listing))
+    return reader.finish(by_split(entries, splits_of_folders([entry.name for entry in entries]), listing))
 
 
 def _names_in(config: dict[str, Any], path: str, options: SourceOptions) -> dict[int, str]:
@@ -202,17 +207,20 @@ def _places(typed: str, top: str, beside: str, root: str | None) -> Iterator[tup
     """Where a split's path may lead, as the dataset's folder and a name in it, the likeliest first."""
     typed, top = typed.replace("\\", "/"), top.replace("\\", "/")
     # `path` starts from a folder that is set on the machine that trains, and so often leads nowhere.
-    tops = [_followed(beside, top), *([_followed(files.parent(beside), top)] if top else []), beside]
-    for base in [files.absolute(root)] if root else tops:
+    tops = [files.absolute(root)] if root else [_followed(beside, top), beside]
+    if top and not root:
+        tops += [_followed(start, top) for start in (files.parent(beside), *map(files.absolute, (".", "datasets")))]
+    for base in tops:
         if not _is_absolute(typed):
             # Roboflow writes ../train/images for train/images.
             yield base, typed.removeprefix("../").removeprefix("./").rstrip("/")
         if _is_absolute(typed) or typed.startswith("../"):
             folder, name = files.parent(whole := _followed(base, typed)), base_name(whole)
             yield files.parent(folder), f"{base_name(folder)}/{name}"
-    if _is_absolute(typed):  # It may be another machine's.
+    if _is_absolute(typed):  # It may be another machine's. Its end must still name the split.
         parts = typed.strip("/").split("/")
-        yield from ((root or beside, "/".join(parts[start:])) for start in range(1, len(parts)))
+        last = max((number for number, part in enumerate(parts) if split_word(part)), default=len(parts) - 1)
+        yield from ((tops[0] if root else beside, "/".join(parts[start:])) for start in range(1, last + 1))
 
 
 def _is_absolute(path: str) -> bool:
@@ -286,7 +294,7 @@ class _Reader:
             )
 
     def finish(self, splits: dict[str, list[Entry]]) -> None:
-        listing = self._listing
+        listing, splits = self._listing, {split: entries for split, entries in splits.items() if entries}
         for split, entries in splits.items():
             bare = [entry.name for entry in entries if not (entry.annotation and entry.annotation.file)]
             if len(bare) == len(entries):
