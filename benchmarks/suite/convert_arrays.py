@@ -1,6 +1,5 @@
 """Converting npy and compressed HDF5 with no image option."""
 
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle, islice, repeat
@@ -13,7 +12,7 @@ import numpy as np
 from benchmarks.contenders import ours
 from benchmarks.harness.model import CORES, Benchmark, Contender, Data, Figures, Setting, Target, Trial, require
 from benchmarks.workloads.arrays import Arrays, images_3kb, images_150kb
-from benchmarks.workloads.commands import run
+from benchmarks.workloads.conversions import copies
 from benchmarks.workloads.photos import cropped, labelled, photos
 
 _CHUNK_ROWS = 32
@@ -66,7 +65,7 @@ def _npy_contenders(arrays: Arrays, setting: Setting) -> list[Contender]:
     path = npy.path / "data.npy"
     return [
         Contender("shardkit", partial(_conversions, path, partial(np.load, mmap_mode="r"), setting.scratch), npy),
-        Contender("cp and sync", partial(_copies, path, setting.scratch), npy),
+        Contender("cp and sync", partial(copies, path.parent, setting.scratch), npy),
     ]
 
 
@@ -103,15 +102,6 @@ def _conversions(path: Path, open_rows: Callable[[Path], Any], out: Path, **opti
 
     ours.convert(path, out, dry_run=True, **options)
     return repeat(Trial(partial(ours.convert, path, out, **options), check))
-
-
-def _copies(path: Path, out: Path) -> Iterator[Trial]:
-    def copy() -> None:
-        out.mkdir()
-        run("cp", "--reflink=never", path, out)
-        run("sync", out / path.name)
-
-    return repeat(Trial(copy, lambda _: {"bytes": os.path.getsize(out / path.name)}))
 
 
 def _readings(path: Path) -> Iterator[Trial]:

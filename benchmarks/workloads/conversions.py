@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness.model import Figures, Trial, require
+from benchmarks.workloads.commands import run
 from benchmarks.workloads.photos import SIDE, STD, labelled, normalized
 
 Convert = Callable[[Path, Path], None]
@@ -25,6 +26,18 @@ def conversions(convert: Convert, read_back: ReadBack, source: Path, few: Path, 
     with tempfile.TemporaryDirectory(dir=out.parent) as folder:
         convert(few, Path(folder) / "out")
     return repeat(Trial(partial(convert, source, out), partial(_check, read_back, source, out)))
+
+
+def copies(folder: Path, out: Path) -> Iterator[Trial]:
+    """`cp` of the files that hold a folder's samples, and then `sync`."""
+    paths = [path for suffix in ("npy", "tar", "tfrecord") for path in sorted(folder.glob(f"*.{suffix}"))]
+
+    def copy() -> None:
+        out.mkdir()
+        run("cp", "--reflink=never", *paths, out)
+        run("sync", *(out / path.name for path in paths))
+
+    return repeat(Trial(copy, lambda _: {"bytes": sum((out / path.name).stat().st_size for path in paths)}))
 
 
 def _check(read_back: ReadBack, source: Path, out: Path, _: None) -> Figures:

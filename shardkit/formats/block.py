@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardkit.formats.codecs import codec_of
 from shardkit.formats.schema import Field, role_of
-from shardkit.kernels.pack import Piece, Slices
+from shardkit.kernels.pack import Packed, Piece, Slices
 
 
 class Payloads(NamedTuple):
@@ -58,6 +58,8 @@ class Block:
     values: dict[str, NDArray[Any]] = field(default_factory=dict)
     """Inline fields: numbers, label vectors, and as objects text and the text of JSON."""
     payloads: dict[str, Payloads] = field(default_factory=dict)
+    packed: Packed | None = None
+    """The samples as a shard holds them, if the thread that loaded them has framed them too."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -65,6 +67,7 @@ class Block:
     @property
     def nbytes(self) -> int:
         held = sum(len(payloads.contents.data) for payloads in self.payloads.values())
+        held += len(self.packed.data) if self.packed else 0
         return held + sum(array.nbytes for array in self.values.values())
 
     def notes(self, fields: Sequence[Field]) -> list[Piece]:

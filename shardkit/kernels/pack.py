@@ -1,6 +1,6 @@
 """The pack kernel: many rows into the records of a shard, framed and checksummed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ class Slices(NamedTuple):
     lengths: NDArray[np.int64] | int
     is_checked: bool = False
     """Whether `pack` reports where each slice went, and its CRC32C."""
+    fill: Callable[[NDArray[np.uint8], NDArray[np.int64]], NDArray[Any]] | None = None
+    """In the place of `data`: reads the slices straight to their places in a buffer, and gives their checksums."""
 
     @classmethod
     def of_rows(cls, rows: NDArray[Any]) -> "Slices":
@@ -73,8 +75,12 @@ def pack(pieces: Sequence[Piece], count: int) -> Packed:
             kinds[number] = number - piece.pieces
     places += np.cumsum(sizes) - sizes
     out, checksums = np.empty(sizes.sum(), np.uint8), np.zeros(starts.shape, np.uint32)
-    fill = kernels.compiled.pack if kernels.compiled else _pack_twin
-    fill(tuple(piece.data for piece in slices), kinds, starts, lengths, places, out, checksums)
+    filled = {number: piece.fill(out, places[number]) for number, piece in enumerate(slices) if piece.fill}
+    lengths[list(filled)] = 0
+    kernel = kernels.compiled.pack if kernels.compiled else _pack_twin
+    kernel(tuple(piece.data for piece in slices), kinds, starts, lengths, places, out, checksums)
+    for number, known in filled.items():
+        checksums[number] = known
     return Packed(out, places[0], places[kinds == _CHECKED], checksums[kinds == _CHECKED])
 
 

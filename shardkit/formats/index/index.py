@@ -96,6 +96,9 @@ class Index(ColumnFile):
         heap, counts = self.ragged(name, records)
         data, ends = heap.tobytes(), np.cumsum(counts)
         bounds = zip((ends - counts).tolist(), ends.tolist(), self.present(field, records).tolist(), strict=True)
+        if field.kind == "text" and not field.optional and data.isascii():  # Such as names, of which there are many.
+            text = data.decode()
+            return [text[start:end] for start, end, _ in bounds]
         try:
             return [decode_value(field, data[start:end]) if present else None for start, end, present in bounds]
         except (ValueError, RecursionError) as error:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from shardkit.formats.codecs import ORIGINAL, RAW, codec_of
 from shardkit.formats.container import Measures
 from shardkit.formats.index.index import Index, column_name, expand_runs
 from shardkit.formats.schema import Field, role_of
+from shardkit.kernels.gather import CHECKSUM, FILE, LENGTH, OFFSET
 from shardkit.kernels.pack import Slices
 from shardkit.pixels.picture import suffix_of
 from shardkit.sources.columns import BadValueError, Column, Numbers, groups_of, pick
@@ -137,7 +139,7 @@ class StoredColumn(Column):
         return max(1, int(self.extents.rows[:, 1].mean()))
 
     def payloads(self, numbers: slice) -> Payloads | None:
-        """A run of values as they are stored, read and checked in one call. None if any needs a closer look."""
+        """A run of values as they are stored, for one call to read and check. None if any needs a closer look."""
         field, codec, extents = self.field, codec_of(self.field), self.extents.rows[numbers]
         lengths, shapes = extents[:, 1], self.shapes[numbers]
         if lengths.min() < 0 or lengths.max() > min(self.max_bytes, _LARGEST_BLOCK) or lengths.sum() > _LARGEST_BLOCK:
@@ -145,35 +147,37 @@ class StoredColumn(Column):
         is_raw = field.kind == "array" and codec.is_verbatim
         if is_raw and (shapes.prod(axis=1) * field.numpy_dtype.itemsize != lengths).any():
             return None
+        read = partial(self._read, np.column_stack([self.shard_numbers[numbers], extents]))
+        if not codec.keeps_file:
+            return self._with_measures(Payloads(Slices(b"", 0, lengths, True, read), shapes, [codec.suffix]), numbers)
         data, starts = np.empty(lengths.sum(), np.uint8), np.cumsum(lengths) - lengths
-        if not self._read(np.column_stack([self.shard_numbers[numbers], extents]), data, starts):
-            return None
-        suffixes: list[Any] = [codec.suffix]
-        if codec.keeps_file:
-            ends = starts + np.minimum(lengths, _SIGNATURE_BYTES)
-            suffixes = [suffix_of(data.data[at:end]) for at, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-        payloads = Payloads(Slices(data, starts, lengths, is_checked=True), shapes, suffixes)
-        return None if None in suffixes else self._with_measures(payloads, numbers)
+        read(data, starts)  # A file's first bytes decide its member's name, so they are needed before the framing.
+        heads = zip(starts.tolist(), (starts + np.minimum(lengths, _SIGNATURE_BYTES)).tolist(), strict=True)
+        suffixes = [suffix_of(data.data[start:end]) or "" for start, end in heads]
+        payloads = Payloads(Slices(data, starts, lengths, True), shapes, suffixes)
+        return self._with_measures(payloads, numbers) if all(suffixes) else None
 
-    def _read(self, pieces: Numbers, out: NDArray[np.uint8], starts: Numbers) -> bool:
-        """Fill `out` from a table of pieces, and say whether all pass their checksums."""
+    def _read(self, pieces: Numbers, out: NDArray[np.uint8], starts: Numbers) -> Numbers:
+        """Fill `out` from a table of pieces, and give the checksums that they have passed."""
         files = [shard.file for shard in self.shards]
-        if ((pieces[:, 1] < 0) | (pieces[:, 1:3].sum(axis=1) > np.array([f.size for f in files])[pieces[:, 0]])).any():
-            return False
+        sizes = np.array([file.size for file in files])[pieces[:, FILE]]
+        if ((pieces[:, OFFSET] < 0) | (pieces[:, OFFSET] > sizes - pieces[:, LENGTH])).any():
+            raise BadValueError("a value lies outside its shard")
         folders: dict[int, int] = {}
         numbers = np.array([folders.setdefault(id(file.location.store), at) for at, file in enumerate(files)])
-        for first, own in groups_of(numbers[pieces[:, 0]]):
+        for first, own in groups_of(numbers[pieces[:, FILE]]):
             store, members = files[first].location.store, np.flatnonzero(numbers == first)
-            if (reader := self._readers.get(first)) is None:
-                names, sizes = zip(*((file.location.name, file.size) for file in pick(files, members)), strict=True)
-                reader = self._readers.setdefault(first, store.reader(names, sizes, ReadHints(long_lived=True)))
-            table = pieces[own]
-            table[:, 0] = members.searchsorted(table[:, 0])
-            if reader.waits:
+            table, reader = pieces[own], self._readers.get(first)
+            table[:, FILE] = members.searchsorted(table[:, FILE])
+            if reader is None:
+                names = [file.location.name for file in pick(files, members)]
+                reader = store.reader(names, [file.size for file in pick(files, members)], ReadHints(long_lived=True))
+                reader = self._readers.setdefault(first, reader)
+            elif reader.waits:
                 reader.will_need(Ranges.of(table))
             if reader.read_checked(table, out, starts[own]):
-                return False
-        return True
+                raise BadValueError("a value fails its checksum")
+        return pieces[:, CHECKSUM]
 
     def _with_measures(self, payloads: Payloads, numbers: slice) -> Payloads | None:
         """None where the index lacks measures, as that of other programs' shards does."""

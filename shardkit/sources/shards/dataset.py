@@ -51,7 +51,8 @@ def samples_of(dataset: Dataset, max_bytes: int) -> Samples:
     origins = Origins(names, [file.path for _, file in shards], shard_numbers[order])
     starts = {start for stored in dataset.locator.shard_sets for start in stored.manifest.file_starts}
     rows = rows if (np.diff(rows) > 0).all() else np.arange(len(rows))
-    return Samples(Values(names), origins, fields, rows, file_starts=sorted(starts))
+    stated = {name: own for name, ref in fields.items() if (own := ref.column.declared()) and own.role}
+    return Samples(Values(names), origins, fields, rows, declared=stated, file_starts=sorted(starts))
 
 
 def _shards_read(selections: Sequence[Selection]) -> tuple[list[tuple[ShardSet, ShardFile]], Numbers]:
@@ -98,7 +99,9 @@ def _presence(selections: Sequence[Selection], field: Field) -> Any:
 
 def _inline_column(selections: Sequence[Selection], field: Field) -> Values:
     plan = ReadPlan(selections, {field.name: field})
-    values = list(plan.inline[field.name])
+    held = plan.inline[field.name]
+    is_plain = isinstance(held, np.ndarray) and held.ndim == 1 and held.dtype == np.int64
+    values = np.asarray(held).tolist() if is_plain else list(held)  # Python's integers are much quicker to handle.
     for number in np.flatnonzero(~plan.present[field.name]).tolist() if field.optional else ():
         values[number] = None
     return Values(values, Field(field.name, field.kind, field.dtype, field.shape, field.role, inline=True))
