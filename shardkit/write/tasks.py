@@ -151,7 +151,7 @@ def _worked_on(
         sample = on_one_grid(with_geotiffs_aligned(sample, masks), settings.pixels, origin)
         if settings.transform is not None:
             row = int((samples.rows if task.source_rows is None else task.source_rows)[number])
-            if (changed := _transformed(sample, settings, samples.name(number), row, origin)) is None:
+            if (changed := _transformed(sample, task, samples.name(number), row, origin)) is None:
                 return LEFT_OUT
             sample = changed
         return work(sample, int(samples.rows[number]), samples.name(number), origin)
@@ -280,11 +280,12 @@ def memory_of(value: object) -> int:
     return len(value) if isinstance(value, bytes | str) else 0
 
 
-def _transformed(sample: SourceSample, settings: LoadSettings, name: str, row: int, origin: str) -> SourceSample | None:
-    transform = settings.transform
+def _transformed(sample: SourceSample, task: SampleTask[Any], name: str, row: int, origin: str) -> SourceSample | None:
+    settings, transform = task.settings, task.settings.transform
     assert transform is not None
     values = decoded_for_transform(sample, settings.pixels, origin)
-    decoded = Sample(values, _fields_by_role(values, settings.pixels), Origin(name, row, is_converting=True))
+    stated = {key: field for key, field in task.samples.declared.items() if field.role and key in values}
+    decoded = Sample(values, _fields_by_role(values, settings.pixels) | stated, Origin(name, row, is_converting=True))
     before = snapshot(sample, values, settings.pixels)
     try:
         if isinstance(transform, Compose | BuiltIn):

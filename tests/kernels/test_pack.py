@@ -19,7 +19,9 @@ def records(draw):
     def numbers(each):
         return each | st.lists(each, min_size=count, max_size=count).map(np.array)
 
-    slices = st.builds(Slices, st.just(DATA), numbers(st.integers(0, 20_000)), numbers(LENGTHS), st.booleans())
+    slices = st.builds(
+        Slices, st.just(DATA), numbers(st.integers(0, 20_000)), numbers(LENGTHS), st.booleans(), st.none()
+    )
     for number in range(draw(st.integers(1, 6))):
         pieces.append(draw(st.binary(max_size=9) | slices | st.builds(Seal, st.integers(0, number))))
     return pieces, count
@@ -72,3 +74,15 @@ def test_columns_of_other_lengths_are_refused(longer):
 def test_a_source_must_be_bytes_in_one_run():
     with pytest.raises(ValueError, match="contiguous"):
         pack([b"first", Slices(DATA[::2], 0, 5)], 1)
+
+
+def test_a_piece_may_be_read_straight_to_its_place(level):
+    starts, lengths = np.array([5, 900]), np.array([800, 3])
+
+    def fill(out, places):
+        for start, length, place in zip(starts, lengths, places, strict=True):
+            out[place : place + length] = DATA[start : start + length]
+        return [crc32c(DATA[start : start + length]) for start, length in zip(starts, lengths, strict=True)]
+
+    copied, filled = Slices(DATA, starts, lengths, True), Slices(b"", 0, lengths, True, fill)
+    np.testing.assert_equal(*(pack([b"head", piece, Seal(2)], 2) for piece in (copied, filled)))

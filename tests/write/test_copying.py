@@ -1,14 +1,19 @@
 """A dataset or view as the source keeps its names, roles and constants, and the stored bytes of what is unchanged."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 
 import shardkit
 from shardkit.errors import BadSampleError, DataError, UsageError
+from shardkit.formats.codecs import encode_parts
+from shardkit.formats.container import Measures
 from shardkit.formats.index.index import entries_at
 from shardkit.read.permutation import Draw
+from shardkit.transforms import RandomFlip
+from tests.sources.annotating import annotation, coco, image
 from tests.write.folders import contents, convert, interrupted, pixels_of, write_images
 
 STORAGE = [
@@ -26,7 +31,7 @@ def stored(dataset, name="image"):
     for some in dataset.locator.locate(np.arange(len(dataset)), Draw()):
         entries = entries_at(some.stored.index, [some.stored.fields[name]], some.records)
         for number, entry in zip(some.numbers.tolist(), entries, strict=True):
-            measures = [np.asarray(value).tolist() for value in vars(entry.measures[name]).values()]
+            measures = [np.asarray(value).tolist() for value in vars(entry.measures.get(name, Measures())).values()]
             found[number] = entry.placements[name].checksums, measures
     return found
 
@@ -125,6 +130,51 @@ def test_patches_and_windows_are_saved_as_they_are_read(tmp_path, options):
         for key in ("image", "points"):
             ours, theirs = copy.fields[key], view.fields[key]
             assert (ours.role, ours.axes, ours.normalization) == (theirs.role, theirs.axes, theirs.normalization)
+
+
+def test_compressed_fields_keep_their_bytes(tmp_path):
+    words = np.random.default_rng(0).integers(0, 4, (3, 40, 50), np.uint8)
+    objects = {"boxes": np.float32([[1, 1, 5, 5]] * 3), "instances": words % 2}
+    sample = {"image": words.transpose(1, 2, 0), "embedding": words.ravel(), **objects}
+    convert([sample] * 2, tmp_path / "a", image="image", boxes="boxes", compress="zstd:19")
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("pixels", "plain"):
+            patch.setattr(f"shardkit.write.recipe.{module}.encode_parts", partial(_only_raw, encode_parts))
+        convert(tmp_path / "a", tmp_path / "b", transform=lambda sample: {**sample, "label": 1})
+    convert(tmp_path / "a", tmp_path / "quick", compress="zstd:1")
+    for name in ("image", "embedding", "instances"):
+        assert stored(tmp_path / "b", name) == stored(tmp_path / "a", name)
+    assert stored(tmp_path / "quick", "embedding") != stored(tmp_path / "a", "embedding")
+
+
+def _only_raw(encode, field, *arguments):
+    assert field.encoding == "raw", f"{field.name} is encoded again"
+    return encode(field, *arguments)
+
+
+def test_boxes_keep_their_classes_in_every_view(tmp_path):
+    for name, classes in {"a": ["car", "dog"], "b": ["dog", "eel"]}.items():
+        categories = [{"id": number, "name": title} for number, title in enumerate(classes)]
+        notes = [annotation(1, 0), annotation(1, 1, (20, 4, 10, 6)), annotation(3, 1)]
+        coco(tmp_path / f"{name}.json", [image(number) for number in (1, 2, 3)], notes, categories, tmp_path / "im")
+        convert(tmp_path / f"{name}.json", tmp_path / name, root=tmp_path / "im")
+    first = shardkit.open(tmp_path / "a")
+    views = [first.select([2, 0]), first.patches(16, per_sample=3), shardkit.mix([first, tmp_path / "b"], [1, 1])]
+    for number, view in enumerate(views):
+        convert(view, tmp_path / str(number))
+        copy = shardkit.open(tmp_path / str(number))
+        assert (copy.classes, copy.fields["box_labels"].role) == (view.classes, "per_box")
+        np.testing.assert_equal(list(copy), list(view))
+    with pytest.raises(DataError, match="7 is no class id"):
+        convert(first, tmp_path / "c", attach={"box_labels": {"1.png": [1, 7]}})
+
+
+def test_a_built_in_transform_moves_the_fields_that_have_roles(tmp_path):
+    sample = {"picture": pixels_of(0), "ids": pixels_of(1)[..., 0], "nose": np.float32([[1, 2]])}
+    convert([sample], tmp_path / "a", image="picture", mask="ids", points="nose")
+    convert(tmp_path / "a", tmp_path / "b", transform=RandomFlip(p=1))
+    flipped = {"picture": sample["picture"][:, ::-1], "ids": sample["ids"][:, ::-1], "nose": [[9, 2]]}
+    np.testing.assert_equal(dict(shardkit.open(tmp_path / "b")[0]), flipped)
 
 
 def test_optional_fields_stay_optional(tmp_path):

@@ -1,10 +1,12 @@
 """Reads attached labels as ids or as names of the source's classes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from shardkit.errors import DataError
+from shardkit.sources.columns import Column
 from shardkit.sources.samples import Listing
 from shardkit.sources.tables.cells import whole_numbers
 from shardkit.sources.tables.types import Table, shown
@@ -46,6 +48,17 @@ def class_ids(listing: Listing, table: Table, column: str, is_whole: bool) -> li
             "altogether, attach them under another name and give that to --label."
         )
     return [None if cell is None else int(cell) for cell in cells]
+
+
+def check_ids(listing: Listing, name: str, column: Column, origin: Callable[[int], str]) -> None:
+    """Refuse values that are not class ids, for a field such as `box_labels` whose ids have names."""
+    classes = list(listing.label_names[name])
+    for row, value in enumerate(column.values()):
+        if value is not None and (others := [item for item in np.ravel(value) if not _is_id(item, classes)]):
+            raise DataError(
+                f"{origin(row)}: {others[0]} is no class id, and {name} holds those of {some(classes)}. Give ids from "
+                f"0 to {len(classes) - 1}."
+            )
 
 
 def _is_id(cell: Any, classes: list[str]) -> bool:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import DataError, UsageError
 from shardkit.formats.schema import Field
-from shardkit.sources.attach.classes import LABEL_TITLES, class_ids
+from shardkit.sources.attach.classes import LABEL_TITLES, check_ids, class_ids
 from shardkit.sources.columns import Column, Numbers, Values
 from shardkit.sources.files import Fingerprint
 from shardkit.sources.labels import is_class, without_unit_axes
@@ -42,7 +42,9 @@ def put_columns(listing: Listing, name: str, columns: Mapping[str, Column], wher
             table = Table(where, {name: values}, range(len(values)), "row")
             put_cells(listing, Cells(name, table, name, np.arange(len(values))), np.ones(len(values), bool))
             return
-    listing.label_names = {key: names for key, names in listing.label_names.items() if key != name or name == "label"}
+    if name != "label" and name in listing.label_names:
+        for column in columns.values():
+            check_ids(listing, name, column, lambda row: f"{where}, row {row}")
     for split, column in columns.items():
         fields = listing.splits[split].fields
         if name in fields and (old := _type_of(fields[name].alone(), where, name)) and old.role:
@@ -76,6 +78,8 @@ def put_cells(listing: Listing, cells: Cells, wanted: NDArray[np.bool_]) -> None
     new, field = typed_column(values), None
     if olds:
         new, field = _fitted(cells._replace(field=name), values, _type_of(olds[0], table.path, name), is_whole)
+    if name in listing.label_names and name != "label":
+        check_ids(listing, name, new, table.origin)
     first = 0
     for samples in listing.splits.values():
         rows = np.flatnonzero((cells.places >= first) & (cells.places < first + len(samples)) & ~is_empty)

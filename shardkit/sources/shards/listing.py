@@ -198,7 +198,12 @@ def list_opened(dataset: Dataset, options: SourceOptions) -> Listing:
 def _dataset_samples(dataset: Dataset, found: Listing, options: SourceOptions) -> Samples:
     samples, sets = samples_of(dataset, options.max_sample_bytes), dataset.locator.shard_sets
     for stored in sets:
-        _note(found, dataset.classes, stored.manifest.fields, stored.manifest.shards)
+        _note(
+            found,
+            None if dataset.classes is None else tuple(dataset.classes),
+            stored.manifest.fields,
+            stored.manifest.shards,
+        )
         found.paths.append(stored.store.address())
         if stored.manifest.foreign:  # They can lie anywhere, also in OUT.
             found.paths += [folder.address(name) for folder, name in shards_of(stored.store, stored.manifest)]

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import BadSampleError, DataError, ShardkitError, UsageError
-from shardkit.formats.codecs import ZSTD
-from shardkit.formats.container import Record
+from shardkit.formats.codecs import ZSTD, codec_of
+from shardkit.formats.container import Payload, Record
 from shardkit.formats.roles import BOXES, PER_BOX, Role
 from shardkit.formats.schema import Field, role_of
 from shardkit.options import PixelOptions
@@ -20,6 +20,7 @@ from shardkit.pixels.geometry import ResolvedGeometry
 from shardkit.pixels.normalize import cast
 from shardkit.read.objects import has_area, leading_boxes, looks_like_boxes, roles_of, undeclared_notice
 from shardkit.sources.samples import SourceSample
+from shardkit.sources.shards.values import StoredValue
 from shardkit.write.recipe.boxes import Size, checked_boxes, form_notice, in_pixels, parsed, rows_of
 from shardkit.write.recipe.plain import store_plain
 from shardkit.write.recipe.values import array_of, describe, located, plain
@@ -146,9 +147,18 @@ class SampleObjects:
                             f"it has {len(rows)} rows, but {leading!r} has {len(kept)} boxes. Give it one row for each."
                         )
                     rows = list(compress(rows, kept)) if isinstance(rows, list) else rows[kept]
-                store_plain(field, rows, record)
+                if self._is_as_stored(field, value, rows):
+                    record.payloads[name] = Payload(value.parts(), value.shape, codec_of(field).suffix)
+                else:
+                    store_plain(field, rows, record)
             except DataError as error:
                 raise located(error, origin, name, value) from error
+
+    def _is_as_stored(self, field: Field, value: Any, rows: Any) -> bool:
+        """Whether these are a dataset's own instance masks, none of them moved or dropped."""
+        if not isinstance(value, StoredValue) or self._layout or self._options.level:
+            return False
+        return (value.field.role, value.field.encoding, value.shape) == (field.role, field.encoding, rows.shape)
 
     def _rows(self, field: Field, value: Any) -> Any:
         role = role_of(field)
