@@ -117,8 +117,18 @@ def plan_dataset(request: Request, name: str, split: Samples, recipe: Recipe) ->
         for field in recipe.fields
         if any(field.name in trial.shapes for trial in trials)
     }
-    least = 0 if job.transform else count * min(sizes)  # A transform may leave out any number of samples.
+    least = count * min(sizes)
+    if job.transform and least > (request.out.store.free_space() or least) and _leaves_some_out(request, split):
+        least = 0
     return DatasetPlan(name, count, shards, _as_json(recipe.to_json()), round(count * size), least, shapes)
+
+
+def _leaves_some_out(request: Request, split: Samples) -> bool:
+    """Whether the transform leaves out any of a few samples. If so, the shards may take far less than all would."""
+    [found] = request.run(
+        [_FilterTask(split.take(next(_probes(split, request.options.source.seed))), request.settings)]
+    )
+    return found
 
 
 def _note_lacking_fields(request: Request, recipe: Recipe) -> None:
@@ -219,6 +229,11 @@ class _InferTask(SampleTask[Recipe | Skip]):
         except ShardkitError:
             pass  # It may only lack a field. If the fault is real, it shows again with all the samples.
         return sample
+
+
+class _FilterTask(SampleTask[bool]):
+    def __call__(self, state: TaskState) -> bool:
+        return LEFT_OUT in list(load_samples(self, lambda *_: None, state))
 
 
 @dataclass

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import shardkit
+from shardkit.storage.local.store import LocalStore
 from shardkit.transforms import Compose, RandomFlip
 from shardkit.write import planner
 from tests.write.folders import assert_holds, contents, convert, interrupted, write_images
@@ -84,3 +85,10 @@ def test_a_step_of_a_compose_may_leave_a_sample_out(tmp_path):
     sample = shardkit.open(tmp_path)[0]
     np.testing.assert_array_equal(sample["image"][..., 0], ramp[:, ::-1])
     np.testing.assert_array_equal(sample["seg"], ramp[:, ::-1])
+
+
+def test_a_disk_need_not_hold_the_samples_that_are_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalStore, "free_space", lambda store: 20_000)
+    with pytest.raises(shardkit.StorageError, match="need about"):
+        convert(numbered(40), tmp_path, transform=dict)
+    assert convert(numbered(40), tmp_path, transform=keeping(lambda row: row < 4)).samples == 4
