@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,10 +20,20 @@ _WATCH_SECONDS = 0.1
 
 
 def usable_cores() -> int:
-    """The least of the system's cores, the affinity mask, the container's quota and a cluster task's share."""
+    """The least of the system's cores, the affinity mask, any CPU quota and a cluster task's share."""
     from joblib import cpu_count
 
-    return min(cpu_count(), granted_cores() or sys.maxsize)
+    return min(cpu_count(), granted_cores() or sys.maxsize, *_cpu_quotas())
+
+
+def _cpu_quotas() -> Iterator[int]:
+    """In whole cores. joblib looks only at the topmost control group."""
+    for group in _control_groups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # No quota is "max" in version 2, and -1 in version 1.
+                quota, period = (int(word) for name in names for word in (group / name).read_text().split())
+                if quota > 0:
+                    yield -(-quota // period)
 
 
 def granted_cores() -> int | None:
@@ -47,23 +58,22 @@ def in_dask_task() -> bool:
 def available_memory() -> int:
     """Bytes that the page cache could fill, within a container's or a batch job's limit."""
     available = psutil.virtual_memory().available
-    for path in _memory_limit_files():
+    for group, name in product(_control_groups("memory"), ("memory.max", "memory.limit_in_bytes")):
         with suppress(OSError, ValueError):
-            available = min(available, int(path.read_text()))
+            available = min(available, int((group / name).read_text()))
     return available
 
 
-def _memory_limit_files() -> Iterator[Path]:
-    """The limit files of this process's control group and all above it. SLURM and systemd limit a nested group."""
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and all above it. SLURM and systemd limit a nested group."""
     try:
         lines = _OWN_CGROUPS.read_text().splitlines()
     except OSError:
         return
     for _, controllers, group in (line.split(":", 2) for line in lines):
-        if not controllers or "memory" in controllers.split(","):
-            root, name = (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
-            relative = Path(group.lstrip("/"))
-            yield from (root / folder / name for folder in (relative, *relative.parents))
+        if not controllers or controller in controllers.split(","):
+            root, relative = _CGROUPS / controller if controllers else _CGROUPS, Path(group.lstrip("/"))
+            yield from (root / folder for folder in (relative, *relative.parents))
 
 
 @contextmanager
@@ -80,6 +90,24 @@ def interrupts_held() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def start_quiet_tracker() -> None:
+    """Start the process that tidies up after loky, so that it says nothing of what a killed run has left to it."""
+    from joblib.externals.loky.backend import resource_tracker
+
+    sys.warnoptions.append(option := "ignore:resource_tracker")  # It starts with this process's options.
+    try:
+        resource_tracker.ensure_running()
+    finally:
+        sys.warnoptions.remove(option)
+
+
+def allow_memory_growth() -> None:
+    """In a loky worker: do not take 300 MB more than after the first task for a leak, and leave with a warning."""
+    from joblib.externals.loky import process_executor
+
+    process_executor._USE_PSUTIL = False
 
 
 def leave_interrupts_to_parent() -> None:
