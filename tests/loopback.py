@@ -6,6 +6,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+def be_impatient(monkeypatch, **limits):
+    """Shorten the pauses between attempts, and set any other limits of this process's requests."""
+    from shardkit.storage.remote import pacing
+
+    monkeypatch.setattr(pacing, "USUAL", pacing.Patience(**{"first_pause": 0.002, **limits}))
+
+
 class LoopbackServer(ThreadingHTTPServer):
     """Serves on a free port while it is entered."""
 
@@ -17,7 +24,7 @@ class LoopbackServer(ThreadingHTTPServer):
         self.stopping = threading.Event()
 
     def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
         return self
 
     def __exit__(self, *_):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from shardkit.errors import LoaderError
 from shardkit.read.fetch import IDLE, StageTimer
+from shardkit.storage.ranges import Arrivals
 
 UNKNOWN_SIZE = 2**60
 """The size of a job that cannot be foreseen. Only two such are held at once."""
@@ -145,10 +146,13 @@ class Prefetcher:
                 thread.join(max(0, deadline - perf_counter()))
 
     def _patience(self, asked: float) -> float | None:
-        """How much longer to wait. Raises once no thread has moved for the whole timeout."""
+        """How much longer to wait. Raises once no thread has moved and no byte has come for the whole timeout."""
         if self._timeout is None:
             return None
-        left = max([asked, *(clock.since for clock in self.clocks)]) + self._timeout - perf_counter()
+        moves = [asked, *(clock.since for clock in self.clocks)]
+        if any(clock.stage in ("read", "index") for clock in self.clocks):
+            moves.append(Arrivals.latest)
+        left = max(moves) + self._timeout - perf_counter()
         if left > 0:
             return min(left, threading.TIMEOUT_MAX)
         stuck = [clock for clock in self.clocks if clock.stage != IDLE]

@@ -19,7 +19,7 @@ def store_for(location: str) -> Store:
 
 
 def _remote_store(url: str) -> Store:
-    from shardkit.storage.remote.store import RemoteStore  # It loads asyncio, which local work does not need.
+    from shardkit.storage.remote.store import RemoteStore  # It loads asyncio and ssl, which local work does not need.
 
     return RemoteStore(url)
 

@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.kernels.gather import CHECKSUM, FILE, LENGTH, OFFSET, crc32c
+from shardkit.storage.buffers import allocate
 from shardkit.storage.mappings import Mappings
 
 Int64s = NDArray[np.int64]
+_VIEW_UNIT = 16384
+_LARGEST_FETCHED_WHOLE = 16 << 20  # One request for a small index beats a round trip for each column of each batch.
 
 
 class Ranges(NamedTuple):
@@ -48,11 +51,17 @@ class ReadHints:
     read_ahead: int = 0
     """How many bytes of remote files may wait in memory after `will_need`."""
     timeout: float | None = None
-    """The seconds within which a stalled request should have been tried again."""
+    """The seconds without progress after which the consumer gives up."""
     cache: CacheSettings | None = None
     """Where to keep a copy of remote files."""
     mappings: Mappings | None = None
     """Where local files stay mapped for later readers. Without it nothing is mapped."""
+
+
+class Arrivals:
+    """When bytes last came from any server, by `perf_counter`. It tells a slow read from one that has stalled."""
+
+    latest = 0.0
 
 
 class RangeReader(ABC):
@@ -114,6 +123,31 @@ class ByteView:
 
     def load(self, offsets: Int64s, lengths: Int64s) -> None:
         """Make these ranges of `array` valid."""
+
+
+class FetchedView(ByteView):
+    """A file that cannot be mapped, as an array. Only the parts that are loaded take memory."""
+
+    def __init__(self, reader: RangeReader, size: int) -> None:
+        super().__init__(np.frombuffer(allocate(size + 1, huge_pages=False), np.uint8)[:size])
+        self._reader = reader
+        self._loaded = np.zeros(-(-size // _VIEW_UNIT), bool)
+
+    def load(self, offsets: Int64s, lengths: Int64s) -> None:
+        wanted = np.full(len(self._loaded), len(self.array) <= _LARGEST_FETCHED_WHOLE)
+        for offset, length in zip(offsets.tolist(), lengths.tolist(), strict=True):
+            wanted[offset // _VIEW_UNIT : -(-(offset + length) // _VIEW_UNIT)] = True
+        units = np.flatnonzero(wanted & ~self._loaded)
+        if not len(units):
+            return
+        starts = units * _VIEW_UNIT
+        sizes = np.minimum(_VIEW_UNIT, len(self.array) - starts)
+        ranges, fetched = Ranges(np.zeros_like(units), starts, sizes), np.empty((len(units), _VIEW_UNIT), np.uint8)
+        self._reader.read(ranges, fetched.reshape(-1), np.arange(len(units)) * _VIEW_UNIT)
+        for unit, start, size, data in zip(units.tolist(), starts.tolist(), sizes.tolist(), fetched, strict=True):
+            if not self._loaded[unit]:  # What another thread has loaded may have been checked already.
+                self.array.data[start : start + size] = data.data[:size]
+                self._loaded[unit] = True
 
 
 class Spans(NamedTuple):

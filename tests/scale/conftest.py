@@ -19,7 +19,6 @@ def s3_server(proxied_seaweed):
     """Clients in this process and its children reach SeaweedFS through the proxy, and never ask a metadata service."""
     with pytest.MonkeyPatch.context() as patch:
         point_clients_at(proxied_seaweed.url, patch)
-        patch.setenv("AWS_MAX_ATTEMPTS", "2")  # Five, the default, take up to 15 s for each of our own attempts.
         yield proxied_seaweed
 
 

@@ -1,25 +1,32 @@
-"""gcsfs against an emulator of Google Cloud Storage, which checks no credentials."""
+"""gcsfs, in its default mode, against an emulator of Google Cloud Storage, which checks no credentials."""
 
 import os
 import socket
 
 import fsspec
 import pytest
-from gcp_storage_emulator.server import create_server
+from gcp_storage_emulator.server import RequestHandler, create_server
 
 from shardkit.storage import open_store
+from shardkit.storage.remote.requests import endpoint_of
 from tests.cli.running import run
 from tests.write.folders import assert_holds, convert, write_images
 
 
+def cancelling_uploads(delete):
+    """Google answers 499 when an upload is cancelled. The emulator's 501 would have gcsfs try again for 30 s."""
+    return lambda handler: handler.send_error(499) if "upload_id" in handler.path else delete(handler)
+
+
 @pytest.fixture(scope="module")
 def bucket_url():
+    """With an address that starts with http://, gcsfs makes no gRPC call for a bucket's layout."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
         patch.setenv("NO_GCE_CHECK", "true")  # Stops both the search for credentials and gcsfs's own probe.
-        patch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # It asks a second service for the bucket's kind.
+        patch.setattr(RequestHandler, "do_DELETE", cancelling_uploads(RequestHandler.do_DELETE))
         for scheme in ("gs", "gcs"):
             patch.setitem(fsspec.config.conf, scheme, {"token": "anon"})
         server = create_server("127.0.0.1", port, in_memory=True, default_bucket="tests")
@@ -37,6 +44,7 @@ def test_a_folder_is_converted_appended_to_and_read(bucket_url, tmp_path):
         convert(source, out, **options)
         assert_holds(out, numbers)
     assert run("verify", out).status == 0
+    assert type(endpoint_of(out).backend.system).__name__ == "ExtendedGcsFileSystem"
 
 
 def test_a_file_in_parts_is_published_whole_or_not_at_all(bucket_url, monkeypatch):

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import shardkit
-from shardkit.storage.remote import requests as endpoint
 from shardkit.torch import IOOptions, Loader
 from tests.cli.running import run
 from tests.datasets import write_numbered
+from tests.loopback import be_impatient
 from tests.scale.bucket import files_in
 from tests.webserver import WebServer
 from tests.write.folders import convert, write_images
@@ -49,7 +49,7 @@ def test_the_second_epoch_comes_from_the_cache(numbered, proxy, tmp_path):
 
 @pytest.mark.parametrize("fault", ["503", "reset", "short", "stall", "flip"])
 def test_the_epoch_is_right_through_passing_faults(numbered, proxy, monkeypatch, fault):
-    monkeypatch.setattr(endpoint, "SLOWEST_RATE", 10**9)
+    be_impatient(monkeypatch, stall=1 if fault == "stall" else 30)
     faults = [fault] * 2
     proxy.fault = lambda method, path: faults.pop() if faults and "shard-" in path else None
     assert epoch(numbered, shuffle="stored", io=IOOptions(timeout=16)) == list(range(COUNT))
@@ -58,10 +58,11 @@ def test_the_epoch_is_right_through_passing_faults(numbered, proxy, monkeypatch,
 
 @pytest.mark.parametrize("fault", ["503", "reset", "short", "stall", "flip"])
 def test_a_lasting_fault_names_the_shard(numbered, proxy, monkeypatch, fault):
-    monkeypatch.setattr(endpoint, "_FIRST_PAUSE", 0.002)
+    dataset = shardkit.open(numbered).select([0])
+    be_impatient(monkeypatch, stall=0.1 if fault == "stall" else 30, busy=0.1)
     proxy.fault = lambda method, path: fault if "shard-" in path else None
     with pytest.raises(shardkit.ShardkitError, match=r"s3://tests/.*shard-00000\.tar"):
-        epoch(shardkit.open(numbered).select([0]), io=IOOptions(timeout=2))
+        epoch(dataset, io=IOOptions(timeout=30))
 
 
 def test_every_command_takes_a_url(bucket, tmp_path):

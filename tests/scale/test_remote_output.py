@@ -10,8 +10,8 @@ import pytest
 import shardkit
 from shardkit.storage import open_store
 from shardkit.storage.remote import lease, uploads
-from shardkit.storage.remote import requests as endpoint
 from tests.cli.running import command, run_process
+from tests.loopback import be_impatient
 from tests.scale.bucket import BUCKET, files_in
 from tests.scale.seaweed import READ_ONLY_KEY, SECRET
 from tests.write.folders import assert_holds, convert, write_images
@@ -158,7 +158,7 @@ def test_passing_faults_change_no_byte(bucket, proxy, photos, tmp_path, monkeypa
 
 
 def test_a_stalled_upload_is_sent_again(bucket, proxy, monkeypatch):
-    monkeypatch.setattr(uploads, "STALL_SECONDS", 1)
+    be_impatient(monkeypatch, stall=1)
     faults = ["stall"]
     proxy.fault = lambda method, path: faults.pop() if faults else None
     with open_store(f"{bucket.url}/out").publish("file") as file:
@@ -167,7 +167,7 @@ def test_a_stalled_upload_is_sent_again(bucket, proxy, monkeypatch):
 
 
 def test_a_lasting_fault_is_named_and_the_rerun_resumes(bucket, proxy, photos, monkeypatch):
-    monkeypatch.setattr(endpoint, "_ATTEMPTS", 1)
+    be_impatient(monkeypatch, busy=0.1)
     proxy.fault = lambda method, path: "503" if method == "PUT" and "shard-00001" in path else None
     with pytest.raises(shardkit.StorageError, match=r"shard-00001-of-00002\.tar: cannot write it.*try again"):
         convert(photos, f"{bucket.url}/out", shards=2)

@@ -8,15 +8,14 @@ import torch
 
 import shardkit
 from shardkit.storage import open_store
-from shardkit.storage.remote import requests as endpoint
 from shardkit.torch import IOOptions, Loader
 from tests.datasets import write_numbered
+from tests.loopback import be_impatient
 from tests.webserver import WebServer
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(endpoint, "_FIRST_PAUSE", 0.002)
+def server(tmp_path):
     write_numbered(tmp_path / "a set", [70, 1, 0, 49], width=4000)
     with WebServer(tmp_path) as running:
         running.dataset = f"{running.url}/a%20set"
@@ -63,7 +62,7 @@ def test_ranks_together_fetch_the_dataset_once_in_long_runs(server):
 
 
 def test_a_large_index_is_fetched_only_where_it_is_used(server, monkeypatch):
-    monkeypatch.setattr("shardkit.storage.remote.store._LARGEST_FETCHED_WHOLE", 0)
+    monkeypatch.setattr("shardkit.storage.ranges._LARGEST_FETCHED_WHOLE", 0)
     monkeypatch.setattr("shardkit.formats.index.pages._CHECKED_AT_ONCE", 1)
     write_numbered(server.folder / "many", [20_000], width=1)
     assert shardkit.open(f"{server.url}/many")[12_345]["x"] == 12_345
@@ -81,10 +80,11 @@ def test_reading_in_runs_never_looks_up_positions_in_the_index(server, monkeypat
 
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
-def test_passing_faults_leave_the_epoch_right(server, shuffle):
+def test_passing_faults_leave_the_epoch_right(server, shuffle, monkeypatch):
+    be_impatient(monkeypatch, stall=0.5, attempts=12)
     faults, chance = ["503", "reset", "short", "stall", "flip", "shift"], random.Random(0)
     server.fault = on_shards(lambda: faults.pop(chance.randrange(len(faults))) if faults else None)
-    assert sorted(epoch(server.dataset, 30, shuffle=shuffle, io=IOOptions(timeout=8))) == list(range(120))
+    assert sorted(epoch(server.dataset, 30, shuffle=shuffle, io=IOOptions(timeout=60))) == list(range(120))
     assert len(faults) < 4
 
 
@@ -101,11 +101,13 @@ def test_passing_faults_leave_the_epoch_right(server, shuffle):
         ("whole", "ignores Range"),
     ],
 )
-def test_a_lasting_fault_is_named_with_no_credential(server, fault, cause):
+def test_a_lasting_fault_is_named_with_no_credential(server, fault, cause, monkeypatch):
     server.fault = on_shards(lambda: fault)
     url = server.dataset.replace("://", "://ann:" + "hun" + "ter2@") + "?token=" + "ses" + "ame"
+    dataset = shardkit.open(url)
+    be_impatient(monkeypatch, stall=0.1 if fault == "stall" else 30, busy=0.1)
     with pytest.raises(shardkit.ShardkitError, match=rf"shard-0000\d\.tar.*{cause}") as raised:
-        epoch(url, shuffle=True, io=IOOptions(timeout=4))
+        epoch(dataset, shuffle=True, io=IOOptions(timeout=60))
     shown = "".join(traceback.format_exception(raised.value))
     assert "hunter2" not in shown
     assert "sesame" not in shown
@@ -149,7 +151,7 @@ def test_a_backend_that_is_not_asynchronous_publishes_whole_or_not_at_all(tmp_pa
 
 
 def test_an_open_reader_survives_any_number_of_appends_but_not_an_overwrite(server, monkeypatch):
-    monkeypatch.setattr("shardkit.storage.remote.store._LARGEST_FETCHED_WHOLE", 0)
+    monkeypatch.setattr("shardkit.storage.ranges._LARGEST_FETCHED_WHOLE", 0)
     monkeypatch.setattr("shardkit.formats.index.pages._CHECKED_AT_ONCE", 1)
     source, out = [{"text": f"{number:0240}"} for number in range(606)], server.folder / "growing"
     shardkit.convert(source[:600], out, workers=1)

@@ -18,7 +18,7 @@ from shardkit.errors import StorageError, storage_error, storage_errors
 from shardkit.kernels.gather import LENGTH, OFFSET, UNREAD, gather
 from shardkit.storage.local.reader import LocalReader
 from shardkit.storage.names import in_natural_order, is_hidden
-from shardkit.storage.ranges import ByteView, Int64s, RangeReader, ReadHints
+from shardkit.storage.ranges import ByteView, FetchedView, Int64s, RangeReader, ReadHints
 from shardkit.storage.store import LOCK, FileStatus, Store, TooLargeError, Tree, already_locked, temporary_name
 from shardkit.text import Notices
 
@@ -110,9 +110,11 @@ class LocalStore(Store):
 
     def view(self, name: str) -> ByteView:
         with storage_errors(self.locate(name), "read"), self.open(name) as file:
-            if os.fstat(file.fileno()).st_size < _SMALLEST_MAPPED:
+            if (size := os.fstat(file.fileno()).st_size) < _SMALLEST_MAPPED:
                 return ByteView(np.frombuffer(file.read(), np.uint8))
-            return _MappedView(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            with suppress(OSError):  # A FUSE mount with direct_io refuses.
+                return _MappedView(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return FetchedView(self.reader([name], [size], ReadHints()), size)
 
     def reader(self, names: Sequence[str], sizes: Sequence[int], hints: ReadHints) -> RangeReader:
         return LocalReader(self.path, names, sizes, hints)

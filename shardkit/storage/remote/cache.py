@@ -24,7 +24,7 @@ from shardkit.errors import StorageError, UsageError, storage_errors
 from shardkit.kernels.gather import CHECKSUM
 from shardkit.storage.local.reader import LocalReader
 from shardkit.storage.ranges import CacheSettings, Int64s, RangeReader, Ranges, ReadHints
-from shardkit.storage.remote.reader import RemoteReader
+from shardkit.storage.remote.reader import Bytes, RemoteReader
 
 DATA = "data"
 _FILLED = "filled"
@@ -37,6 +37,19 @@ try:
     import fcntl
 except ModuleNotFoundError:
     raise UsageError("The local cache needs file locks that this system lacks. Leave out cache_dir.") from None
+
+
+class _Flags:
+    """The file of one byte for each block, on a mount that refuses to map it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def __getitem__(self, block: int) -> bool:
+        return os.pread(self._descriptor, 1, block) == b"\1"
+
+    def __setitem__(self, block: int, value: int) -> None:
+        os.pwrite(self._descriptor, bytes([value]), block)
 
 
 class CacheEntry:
@@ -54,7 +67,9 @@ class CacheEntry:
             os.utime(self.path)
             self.size = os.fstat(self.data.fileno()).st_size
             """How many of the dataset's first bytes this folder may hold."""
-            self.filled = files.enter_context(mmap.mmap(flags.fileno(), blocks))
+            self.filled: mmap.mmap | _Flags = _Flags(flags.fileno())
+            with suppress(OSError):
+                self.filled = files.enter_context(mmap.mmap(flags.fileno(), blocks))
             self.close = files.pop_all().close
 
     @staticmethod
@@ -212,11 +227,11 @@ class CachedReader(RangeReader):
                 fills.append(fill)
         return fills
 
-    def _store(self, block: int, offset: int, reply: Future[bytes]) -> None:
+    def _store(self, block: int, offset: int, reply: Future[Bytes]) -> None:
         with self._lock:
             fill = self._filling.pop(block)
             try:
-                self._write(block, offset, reply.result())
+                self._write(block, offset, reply.result().data)
             except CancelledError:
                 fill.set_exception(StorageError("The reader was closed during a read."))
             except Exception as error:
@@ -224,7 +239,7 @@ class CachedReader(RangeReader):
             else:
                 fill.set_result(None)
 
-    def _write(self, block: int, offset: int, data: bytes) -> None:
+    def _write(self, block: int, offset: int, data: memoryview) -> None:
         if not self._may_fill or self._entry.filled[block]:
             return
         try:

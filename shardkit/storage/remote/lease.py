@@ -11,19 +11,24 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from shardkit.errors import StorageError
-from shardkit.storage.remote.requests import RefusedError
+from shardkit.parallel.background import Background
+from shardkit.storage.remote.failures import RefusedError
+from shardkit.storage.remote.pacing import is_giving_up
 from shardkit.storage.store import LOCK, Store, already_locked
 from shardkit.text import Notices
 
 _RENEWAL_SECONDS = 5.0
 _SILENT_RENEWALS = 6
+_LAST_RENEWAL_SECONDS = 1.0
 
 
 @contextmanager
@@ -44,13 +49,13 @@ def leased(out: Store, folder: str, read_only_ok: bool, notices: Notices) -> Ite
         return
     lease.confirm()  # Of two that started together, the later write stands.
     ended = threading.Event()
-    thread = threading.Thread(target=lease.keep, args=(ended,), name="shardkit-lease", daemon=True)
-    thread.start()
+    keeping = Background(1).submit(partial(lease.keep, ended))
     try:
         yield lease.confirm
     finally:
         ended.set()
-        thread.join()
+        wait([keeping], _LAST_RENEWAL_SECONDS if is_giving_up() else None)  # It would bring the file back.
+        keeping.cancel()
         lease.release()
 
 

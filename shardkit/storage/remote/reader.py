@@ -8,15 +8,19 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkit import kernels
 from shardkit.errors import StorageError
+from shardkit.kernels.gather import FILE, OFFSET, crc32c, gather
+from shardkit.storage.buffers import BufferPool
 from shardkit.storage.ranges import Int64s, RangeReader, Ranges, ReadHints, SeekableStream, join_ranges
-from shardkit.storage.remote.requests import STALL_SECONDS, Endpoint
+from shardkit.storage.remote.requests import endpoint_of
 
+Bytes = NDArray[np.uint8]
 _MAX_GAP = 16 << 10  # A request costs far more than this many bytes.
 _MAX_SPAN = 8 << 20
 _by_offset = attrgetter("offset")
@@ -35,45 +39,68 @@ class _Fetch:
     unread: int
     born: int = 0
     """How many bytes the reader had handed out when this was requested ahead."""
-    reply: Future[bytes] = field(init=False)
+    reply: Future[Bytes] = field(init=False)
 
 
 class RemoteReader(RangeReader):
     """Reads ranges of remote files. `url_of` gives a file's URL from its number."""
 
-    def __init__(self, endpoint: Endpoint, url_of: Callable[[int], str], sizes: Sequence[int], hints: ReadHints):
-        self._endpoint, self._url_of, self._sizes = endpoint, url_of, sizes
+    def __init__(self, url_of: Callable[[int], str], sizes: Sequence[int], hints: ReadHints):
+        self._url_of, self._sizes, self._timeout = url_of, sizes, hints.timeout
         self._max_gap, self._room = _MAX_GAP if hints.read_gaps else 0, hints.read_ahead
-        # Several attempts must fit in the time after which the consumer gives up.
-        self._stall = min(STALL_SECONDS, hints.timeout / 8) if hints.timeout else STALL_SECONDS
+        self.checks_for_free = kernels.compiled is not None
+        self._buffers = BufferPool()
+        self._buffers.limit = max(hints.read_ahead, 4 * _MAX_SPAN if hints.long_lived else 0)
         self._lock = threading.RLock()
         self._ahead: defaultdict[int, list[_Fetch]] = defaultdict(list)
         """By file, in order of offset."""
         self._by_age: dict[_Fetch, None] = {}
         self._held = self._consumed = 0
-        self._pending: set[Future[bytes]] = set()
+        self._pending: set[Future[Bytes]] = set()
         self._closed = False
 
     def read(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> None:
-        files, offsets, lengths, targets = (column.tolist() for column in (*ranges, starts))
-        spans = self._take_ahead(files, offsets, lengths)
-        lacking = np.array([number for number, span in enumerate(spans) if span is None], np.int64)
-        requested = []
-        for span, members in self._joined(Ranges(*(column[lacking] for column in ranges))):
-            requested.append(self._request(span))
-            for member in lacking[members].tolist():
-                spans[member] = span
-        target = out.data
+        held, offsets = self._fetched(ranges)
+        for data, offset, length, start in zip(held, offsets, ranges.lengths.tolist(), starts.tolist(), strict=True):
+            out[start : start + length] = data[offset : offset + length]
+
+    def read_checked(self, pieces: Int64s, out: NDArray[np.uint8], starts: Int64s) -> list[int]:
+        if not self.checks_for_free:
+            return super().read_checked(pieces, out, starts)
+        held, offsets = self._fetched(Ranges.of(pieces))
+        numbers = {id(data): data for data in held}
+        table = np.array([(data.ctypes.data, len(data), -1) for data in numbers.values()], np.int64).reshape(-1, 3)
+        rows = {key: row for row, key in enumerate(numbers)}
+        in_memory = pieces.copy()
+        in_memory[:, FILE], in_memory[:, OFFSET] = [rows[id(data)] for data in held], offsets
+        wrong = []
+        for number in np.flatnonzero(gather(table, in_memory, out, starts, True).outcomes).tolist():
+            _, offset, length, checksum = in_memory[number].tolist()  # The kernel also leaves what was swapped out.
+            out[starts[number] :][:length] = data = held[number][offset : offset + length]
+            wrong += [number] if crc32c(data.data) != checksum else []
+        return wrong
+
+    def _fetched(self, ranges: Ranges) -> tuple[list[Bytes], list[int]]:
+        """For each range, the reply that holds it, and its offset in that."""
+        files, offsets, lengths = (column.tolist() for column in ranges)
+        spans, requested = self._take_ahead(files, offsets, lengths), []
         try:
-            for holder, offset, length, start in zip(spans, offsets, lengths, targets, strict=True):
-                assert holder is not None
-                data = memoryview(holder.reply.result())
-                target[start : start + length] = data[offset - holder.offset : offset - holder.offset + length]
+            if None in spans:
+                lacking = np.array([number for number, span in enumerate(spans) if span is None], np.int64)
+                for span, members in self._joined(Ranges(*(column[lacking] for column in ranges))):
+                    requested.append(self._request(span))
+                    for member in lacking[members].tolist():
+                        spans[member] = span
+            holders = cast(list[_Fetch], spans)
+            replies = {span: span.reply.result() for span in dict.fromkeys(holders)}
         except CancelledError:
             raise StorageError("The reader was closed during a read.") from None
         finally:
             for reply in requested:
                 reply.cancel()
+        return [replies[span] for span in holders], [
+            at - span.offset for span, at in zip(holders, offsets, strict=True)
+        ]
 
     def will_need(self, ranges: Ranges) -> None:
         with self._lock:
@@ -103,17 +130,24 @@ class RemoteReader(RangeReader):
         for reply in pending:
             reply.cancel()
 
-    def request(self, file: int, offset: int, length: int) -> Future[bytes]:
+    def request(self, file: int, offset: int, length: int) -> Future[Bytes]:
         """Start fetching one range. Closing the reader cancels it."""
-        work = self._endpoint.get(self._url_of(file), offset, length, self._sizes[file], self._stall)
-        reply = self._endpoint.submit(work)
+        url = self._url_of(file)
+        endpoint = endpoint_of(url)
+
+        def download() -> Bytes:
+            data = self._buffers.lend(length)
+            endpoint.read_into(url, offset, data.data, self._sizes[file], self._timeout)
+            return data
+
+        reply = endpoint.submit(download)
         self._pending.add(reply)
         reply.add_done_callback(self._pending.discard)
         if self._closed:
             reply.cancel()
         return reply
 
-    def _request(self, span: _Fetch) -> Future[bytes]:
+    def _request(self, span: _Fetch) -> Future[Bytes]:
         span.reply = self.request(span.file, span.offset, span.length)
         return span.reply
 
@@ -148,22 +182,22 @@ class RemoteReader(RangeReader):
         self._held -= span.length
 
 
-def open_stream(endpoint: Endpoint, url: str, size: int) -> IO[bytes]:
-    return io.BufferedReader(_Stream(endpoint, url, size))
+def open_stream(url: str, size: int) -> IO[bytes]:
+    return io.BufferedReader(_Stream(url, size))
 
 
 class _Stream(SeekableStream):
     """A seekable remote file. Its requests grow while reading goes straight on, and are small again after a jump."""
 
-    def __init__(self, endpoint: Endpoint, url: str, size: int) -> None:
+    def __init__(self, url: str, size: int) -> None:
         super().__init__(size)
-        self._endpoint, self._url = endpoint, url
-        self._start, self._held = 0, b""
+        self._url = url
+        self._start, self._held = 0, bytearray()
 
     def readall(self) -> bytes:
         data = self._get(self._position, self._size - self._position)
         self._position += len(data)
-        return data
+        return bytes(data)
 
     def readinto(self, buffer: Any) -> int:
         out = memoryview(buffer).cast("B")
@@ -183,6 +217,7 @@ class _Stream(SeekableStream):
             start, length = 0, self._size
         self._start, self._held = start, self._get(start, length)
 
-    def _get(self, offset: int, length: int) -> bytes:
-        length = max(0, min(length, self._size - offset))
-        return self._endpoint.run(self._endpoint.get(self._url, offset, length, self._size))
+    def _get(self, offset: int, length: int) -> bytearray:
+        data = bytearray(max(0, min(length, self._size - offset)))
+        endpoint_of(self._url).read_into(self._url, offset, memoryview(data), self._size)
+        return data

@@ -5,26 +5,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import IO, Literal, cast
 
-import numpy as np
-
 from shardkit.errors import StorageError, UsageError, redact, storage_errors
-from shardkit.storage.buffers import allocate
 from shardkit.storage.names import is_hidden, natural_key
-from shardkit.storage.ranges import ByteView, Int64s, RangeReader, Ranges, ReadHints
+from shardkit.storage.ranges import ByteView, FetchedView, RangeReader, ReadHints
 from shardkit.storage.remote.lease import leased
+from shardkit.storage.remote.pacing import MOST_AT_ONCE
 from shardkit.storage.remote.reader import RemoteReader, open_stream
-from shardkit.storage.remote.requests import REQUESTS_AT_ONCE, Endpoint, endpoint_of
-from shardkit.storage.remote.uploads import FileUpload, abort_uploads
+from shardkit.storage.remote.requests import Endpoint, Limits, endpoint_of
+from shardkit.storage.remote.uploads import abort_uploads, start_upload
 from shardkit.storage.store import FileStatus, Store, TooLargeError, Tree
 from shardkit.storage.urls import is_object_store, is_url, is_web, join_url, split_url
 from shardkit.text import Notices
-
-_VIEW_UNIT = 16384
-_LARGEST_FETCHED_WHOLE = 16 << 20  # One request for a small index beats a round trip for each column of each batch.
-
 
 _FolderContent = dict[str, FileStatus | None]
 
@@ -69,11 +64,11 @@ class RemoteStore(Store):
         return RemoteStore(self.address(name))
 
     def entries(self) -> dict[str, int | None]:
-        listed = self.endpoint.run(self.endpoint.listing(self.url))
+        listed = self.endpoint.listing(self.url)
         return {name: status.size if status else None for name, status in listed.items()}
 
     def size(self, name: str) -> int | None:
-        status = self.endpoint.run(self.endpoint.status(self.address(name)))
+        status = endpoint_of(url := self.address(name)).status(url)
         return status.size if isinstance(status, FileStatus) else None
 
     def kind(self, name: str) -> Literal["file", "folder"] | None:
@@ -91,16 +86,14 @@ class RemoteStore(Store):
         if is_web(url):
             return []
         if url not in seen.folders:
-            endpoint = endpoint_of(url)
-            seen.folders[url] = endpoint.run(endpoint.listing(url))
+            seen.folders[url] = endpoint_of(url).listing(url)
         return list(seen.folders[url])
 
     def walk(self, folder: str, tree: Tree, prefix: str = "") -> None:
         """From one deep listing, put in the order of a local walk."""
-        url = self.address(folder)
-        endpoint, names = endpoint_of(url), []
+        url, names = self.address(folder), []
         folders: dict[str, _FolderContent] = {"": {}}
-        for name, found in endpoint.run(endpoint.listing(url, deep=True)).items():
+        for name, found in endpoint_of(url).listing(url, deep=True).items():
             if any(map(is_hidden, name.split("/"))):
                 continue
             if found:
@@ -119,33 +112,35 @@ class RemoteStore(Store):
         tree.empty_folders += [prefix + name for name in sorted(empty, key=natural_key)]
 
     def read(self, name: str, limit: int | None = None) -> bytes:
-        endpoint = endpoint_of(url := self.address(name))
-        data = endpoint.run(endpoint.get_start(url, limit and limit + 1))
+        data = endpoint_of(url := self.address(name)).read(url, limit and limit + 1)
         if limit is not None and len(data) > limit:
             raise TooLargeError(max(self.stat(name).size, len(data)))
         return data
 
     def read_rows(self, name: str, offsets: Iterable[int], length: int, out: memoryview) -> None:
-        endpoint, waiting, filled = endpoint_of(url := self.address(name)), iter(offsets), 0
-        while some := list(islice(waiting, REQUESTS_AT_ONCE)):
-            replies = [endpoint.submit(endpoint.get(url, offset, length, None)) for offset in some]
+        endpoint, rows = endpoint_of(url := self.address(name)), enumerate(offsets)
+
+        def row_at(offset: int) -> bytearray:  # Not into `out`, which a cancelled request would go on writing to.
+            endpoint.read_into(url, offset, memoryview(row := bytearray(length)), None)
+            return row
+
+        while replies := {number: endpoint.submit(partial(row_at, at)) for number, at in islice(rows, MOST_AT_ONCE)}:
             try:
-                for reply in replies:
-                    out[filled : filled + length] = reply.result()
-                    filled += length
+                for number, reply in replies.items():
+                    out[number * length : (number + 1) * length] = reply.result()
             finally:
-                for reply in replies:
+                for reply in replies.values():
                     reply.cancel()
 
     def open(self, name: str) -> IO[bytes]:
-        return open_stream(endpoint_of(url := self.address(name)), url, self.stat(name).size)
+        return open_stream(self.address(name), self.stat(name).size)
 
     def view(self, name: str) -> ByteView:
         size = self.stat(name).size
-        return _RemoteView(self.reader([name], [size], ReadHints()), size)
+        return FetchedView(self.reader([name], [size], ReadHints()), size)
 
     def reader(self, names: Sequence[str], sizes: Sequence[int], hints: ReadHints) -> RangeReader:
-        reader = RemoteReader(self.endpoint, lambda file: self.address(names[file]), sizes, hints)
+        reader = RemoteReader(lambda file: self.address(names[file]), sizes, hints)
         if hints.cache is None:
             return reader
         from shardkit.storage.remote.cache import CachedReader
@@ -155,7 +150,7 @@ class RemoteStore(Store):
     @contextmanager
     def publish(self, name: str) -> Iterator[IO[bytes]]:
         self._refuse_web()
-        upload = FileUpload(self.endpoint, self.address(name))
+        upload = start_upload(self.address(name))
         try:
             yield cast(IO[bytes], upload)
             upload.commit()
@@ -164,21 +159,21 @@ class RemoteStore(Store):
             raise
 
     def abort_uploads(self, is_ours: Callable[[str], object]) -> None:
-        abort_uploads(self.endpoint, self.url, is_ours)
+        abort_uploads(self.url, is_ours)
 
     def delete(self, name: str) -> None:
         self._refuse_web()
 
-        async def attempt() -> None:
+        def attempt(limits: Limits) -> None:
             with suppress(FileNotFoundError):
-                await self.endpoint.call("rm_file", self.address(name))
+                self.endpoint.backend.call("rm_file", self.address(name), limit=limits.stall)
 
-        self.endpoint.run(self.endpoint.retried(self.address(name), "delete", attempt))
+        self.endpoint.retried(self.address(name), "delete", attempt)
 
     def remove_if_empty(self) -> None:
         with suppress(Exception):  # Each backend has errors of its own.
             if not is_object_store(self.url) and not self.entries():
-                self.endpoint.system.rmdir(self.endpoint.path_of(self.url))
+                self.endpoint.backend.system.rmdir(self.endpoint.backend.path_of(self.url))
 
     @contextmanager
     def lock(self, folder: str, read_only_ok: bool, notices: Notices) -> Iterator[Callable[[], None]]:
@@ -202,31 +197,5 @@ class RemoteStore(Store):
         if last and (listing := seen.folders.get(folder)) is not None:
             return (listing[last] or "folder") if last in listing else None
         if url not in seen.singles:
-            endpoint = endpoint_of(url)
-            seen.singles[url] = endpoint.run(endpoint.status(url))
+            seen.singles[url] = endpoint_of(url).status(url)
         return seen.singles[url]
-
-
-class _RemoteView(ByteView):
-    """A remote file as an array. Only the parts that are loaded take memory."""
-
-    def __init__(self, reader: RangeReader, size: int) -> None:
-        super().__init__(np.frombuffer(allocate(size + 1, huge_pages=False), np.uint8)[:size])
-        self._reader = reader
-        self._loaded = np.zeros(-(-size // _VIEW_UNIT), bool)
-
-    def load(self, offsets: Int64s, lengths: Int64s) -> None:
-        wanted = np.full(len(self._loaded), len(self.array) <= _LARGEST_FETCHED_WHOLE)
-        for offset, length in zip(offsets.tolist(), lengths.tolist(), strict=True):
-            wanted[offset // _VIEW_UNIT : -(-(offset + length) // _VIEW_UNIT)] = True
-        units = np.flatnonzero(wanted & ~self._loaded)
-        if not len(units):
-            return
-        starts = units * _VIEW_UNIT
-        sizes = np.minimum(_VIEW_UNIT, len(self.array) - starts)
-        ranges, fetched = Ranges(np.zeros_like(units), starts, sizes), np.empty((len(units), _VIEW_UNIT), np.uint8)
-        self._reader.read(ranges, fetched.reshape(-1), np.arange(len(units)) * _VIEW_UNIT)
-        for unit, start, size, data in zip(units.tolist(), starts.tolist(), sizes.tolist(), fetched, strict=True):
-            if not self._loaded[unit]:  # What another thread has loaded may have been checked already.
-                self.array.data[start : start + size] = data.data[:size]
-                self._loaded[unit] = True

@@ -1,0 +1,198 @@
+"""HTTP as servers really speak it: proxies, signatures, redirects, compression and TLS."""
+
+import gzip
+import random
+import ssl
+import zlib
+from base64 import b64encode
+from urllib.parse import urlsplit
+
+import fsspec
+import pytest
+import trustme
+
+import shardkit
+from shardkit.storage import store_for
+from shardkit.storage.store import TooLargeError
+from tests.datasets import write_numbered
+from tests.loopback import be_impatient
+from tests.storage.servers import Scripted, ranged
+
+DATA = random.Random(0).randbytes(500) * 100
+SIGNED = "/a%2fb%7E+c=%41.bin?Policy=e%2b%2F%3d~_&disposition=a%3B%20b%27&list=[1]|2"
+
+
+def plain(request):
+    return ranged(request, DATA)
+
+
+def assert_reads(url, data=DATA):
+    store, out = store_for(url), bytearray(20)
+    store.read_rows(url, [len(data) - 10, 3], 10, memoryview(out))
+    assert out == data[-10:] + data[3:13]
+    assert (store.stat(url).size, store.read(url)) == (len(data), data)
+
+
+@pytest.fixture(params=["own client", "fsspec's client"])
+def client(request, monkeypatch):
+    """A setting that only fsspec's client knows hands the requests to it."""
+    if request.param == "fsspec's client":
+        monkeypatch.setitem(fsspec.config.conf, "http", {"cookies": {"licence": "read"}})
+    return request.param
+
+
+@pytest.fixture
+def tls(tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    return context
+
+
+def test_a_signed_url_is_sent_as_it_was_given_also_after_a_redirect(client):
+    def answer(request):
+        return (302, {"Location": SIGNED}, b"moved") if request.path == "/start" else plain(request)
+
+    with Scripted(answer) as server:
+        assert_reads(server.url + SIGNED)
+        assert_reads(f"{server.url}/start")
+    assert {request.path for request in server.seen} == {"/start", SIGNED}
+    assert {request.headers["Cookie"] for request in server.seen} == {
+        None if client == "own client" else "licence=read"
+    }
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [("/é 100%.bin?q=a b", "/%C3%A9%20100%25.bin?q=a%20b"), ("/a/../b#top", "/b"), ("/a//b", "/a//b")],
+)
+def test_what_http_forbids_is_quoted(given, sent):
+    with Scripted(plain) as server:
+        assert_reads(server.url + given)
+    assert {request.path for request in server.seen} == {sent}
+
+
+def test_credentials_follow_a_redirect_only_on_their_own_server_and_cookies_are_kept(monkeypatch):
+    def answer(request):
+        target = "/second" if request.path == "/first" else f"{other.url}/third"
+        return 307, {"Location": target, "Set-Cookie": "visit=1; Path=/second"}, b""
+
+    monkeypatch.setitem(
+        fsspec.config.conf, "https", {"client_kwargs": {"headers": {"X-A": "1"}}, "headers": {"X-B": "2"}}
+    )
+    with Scripted(plain) as other, Scripted(answer) as server:
+        assert_reads(server.url.replace("://", "://ann:p%40ss@") + "/first")
+    assert {request.headers["Authorization"] for request in server.seen} == {f"Basic {b64encode(b'ann:p@ss').decode()}"}
+    assert {request.headers["Cookie"] for request in server.seen if request.path == "/second"} == {"visit=1"}
+    assert {tuple(map(request.headers.get, ("Authorization", "X-A", "X-B"))) for request in other.seen} == {
+        (None, "1", "2")
+    }
+
+
+@pytest.mark.parametrize("target", ["/again", "file:///nothing"])
+def test_a_redirect_that_leads_nowhere_is_an_error(target):
+    with Scripted(lambda _: (302, {"Location": target}, b"")) as server:
+        url = f"{server.url}/again"
+        with pytest.raises(shardkit.StorageError, match="redirects in a circle, or away from the web"):
+            store_for(url).read(url)
+
+
+def test_connections_are_used_again_and_one_that_the_server_closed_costs_no_attempt(monkeypatch):
+    with Scripted(plain) as server:
+        store = store_for(url := f"{server.url}/file")
+        for _ in range(3):
+            assert store.stat(url).size == len(store.read(url)) == len(store.open(url).read())
+        assert server.connections == 1
+
+        def hang_up_once(request):
+            server.answer = plain
+            raise ConnectionResetError
+
+        be_impatient(monkeypatch, attempts=1)
+        server.answer = hang_up_once
+        assert (store.read(url), server.connections) == (DATA, 2)
+
+
+@pytest.mark.parametrize("is_exempt", [False, True])
+def test_the_proxy_variables_are_honoured(monkeypatch, client, is_exempt):
+    with Scripted(plain) as server, Scripted(plain) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("://", "://bob:key@"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1" if is_exempt else "")
+        assert_reads(server.url + SIGNED)
+    assert (bool(server.seen), bool(proxy.seen)) == (is_exempt, not is_exempt)
+    assert all(seen.path == server.url + SIGNED and seen.headers["Proxy-Authorization"] for seen in proxy.seen)
+
+
+def test_https_refuses_an_unknown_authority_at_once_and_its_advice_works(tls, tmp_path, monkeypatch):
+    with Scripted(plain, tls) as server, Scripted(None) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url.replace("://", "://bob:key@"))
+        with pytest.raises(shardkit.StorageError, match=r"certificate verify failed.*SSL_CERT_FILE"):
+            assert_reads(f"{server.url}/file")
+        assert len(proxy.seen) <= 2  # One for each row.
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+        assert_reads(f"{server.url}/file")
+        assert {(seen.method, bool(seen.headers["Proxy-Authorization"])) for seen in proxy.seen} == {("CONNECT", True)}
+        assert not any(seen.headers["Proxy-Authorization"] for seen in server.seen)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        proxy.seen.clear()
+        assert_reads(f"{server.url}/file")
+        assert not proxy.seen
+
+
+def compressing(way, encoding, request, data):
+    compress, said = {"gzip": lambda raw: gzip.compress(raw, mtime=0), "deflate": zlib.compress}[encoding], {}
+    said["Content-Encoding"] = encoding
+    if way == "stored so":
+        return ranged(request, compress(data), **said)
+    if way == "each range":
+        status, headers, part = ranged(request, data, **said)
+        return status, headers, compress(part)
+    body = compress(data)
+    return 200, {**said, "Transfer-Encoding": "chunked"}, [b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)]
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "deflate"])
+@pytest.mark.parametrize("way", ["stored so", "each range", "whole"])
+def test_a_server_that_compresses_unasked_gives_the_files_own_bytes(way, encoding, caplog):
+    with Scripted(lambda request: compressing(way, encoding, request, data)) as server:
+        for data in (DATA, DATA[::-1]):
+            store_for(url := f"{server.url}/file").stat(url)
+            assert_reads(url, data)
+        with pytest.raises(TooLargeError):
+            store_for(url).read(url, 1000)
+    assert caplog.text.count("the server compresses files") == 1
+
+
+def test_a_dataset_opens_on_a_server_that_compresses(tmp_path):
+    folder = write_numbered(tmp_path / "set", [5, 4], width=300)
+
+    def answer(request):
+        file = folder / urlsplit(request.path).path[1:]
+        return compressing("stored so", "gzip", request, file.read_bytes()) if file.is_file() else (404, {}, b"")
+
+    with Scripted(answer) as server:
+        assert [int(sample["x"][-1]) for sample in shardkit.open(server.url)] == list(range(9))
+
+
+def test_a_gz_file_keeps_its_compression_and_other_encodings_are_named():
+    packed = gzip.compress(DATA)
+    with Scripted(
+        lambda request: ranged(request, packed, **{"Content-Encoding": request.path[1:].split(".")[0]})
+    ) as server:
+        assert_reads(f"{server.url}/gzip.tar.gz", packed)
+        assert_reads(f"{server.url}/aws-chunked.bin", packed)
+        with pytest.raises(shardkit.StorageError, match="Content-Encoding: br"):
+            assert_reads(f"{server.url}/br.bin")
+
+
+@pytest.mark.parametrize("encoding", ["identity", "gzip", "deflate"])
+def test_a_whole_file_that_is_cut_short_is_never_delivered(encoding):
+    body = {"identity": DATA, "gzip": gzip.compress(DATA), "deflate": zlib.compress(DATA)}[encoding]
+    headers = {"Content-Encoding": encoding, "Connection": "close"} | (
+        {"Content-Length": len(body)} if body is DATA else {}
+    )
+    with (
+        Scripted(lambda _: (200, headers, [body[:-9]])) as server,
+        pytest.raises(shardkit.StorageError, match="read it"),
+    ):
+        store_for(server.url).read(f"{server.url}/file")
