@@ -325,3 +325,11 @@ def test_side_files_that_cannot_be_read_do_not_stop_a_plain_folder(tmp_path, out
     for name in ("a.json", "a.xml", "a.txt"):
         (tmp_path / "in" / name).symlink_to("gone")
     assert list(converted(tmp_path / "in", out).names) == ["a.png"]
+
+
+def test_a_dataset_that_is_converted_like_another_takes_its_ids(simple, tmp_path, out):
+    path = simple(annotation(2, 3))
+    first = converted(path, tmp_path / "first")
+    converted(path, tmp_path / "other", classes="brush,car,dog")
+    dataset = converted(tmp_path / "first", out, like=tmp_path / "other")
+    assert (dataset.classes, objects(dataset)) == (["brush", "car", "dog"], objects(first))

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.sources.annotating import converted, objects, picture, refusal, write
+import shardkit
+from tests.sources.annotating import converted, follow, objects, picture, refusal, said, write
 
 ROWS = [
     [],
@@ -57,9 +58,19 @@ def test_like_brings_the_options_and_the_ids(tmp_path):
     assert (dataset.classes, list(objects(dataset).values())) == (["dog", "cat"], DOG)
 
 
-def test_without_the_option_the_column_stays_json(tmp_path):
-    dataset = converted(parquet(tmp_path / "a.parquet", ROWS, [{"category": LABEL}]), tmp_path / "out")
+def test_without_the_option_the_column_stays_json_and_a_notice_gives_it(tmp_path):
+    message = said(parquet(tmp_path / "a.parquet", ROWS, [{"category": LABEL}]), tmp_path / "out", "--crop", 20)
+    dataset = shardkit.open(tmp_path / "out")
     assert (dataset[1]["objects"], dataset.classes) == (ROWS[1], None)
+    follow(message, "--boxes")
+    assert list(objects(shardkit.open(tmp_path / "out"), "category", "bbox").values()) == DOG
+
+
+@pytest.mark.parametrize("classes", [None, ["dog", "eel", "cat"]])
+def test_a_dataset_that_is_converted_again_keeps_each_box_its_class(tmp_path, classes):
+    converted(parquet(tmp_path / "a.parquet", ROWS, [{"category": LABEL}]), tmp_path / "a", **OPTIONS)
+    dataset = converted(tmp_path / "a", tmp_path / "b", classes=classes)
+    assert (dataset.classes, list(objects(dataset, "category", "bbox").values())) == (classes or ["cat", "dog"], DOG)
 
 
 @pytest.mark.parametrize("shape", [list, as_lists])

@@ -60,10 +60,16 @@ class ObjectFields:
             if old in declared and role_of(declared[old]).is_of_objects
         }
 
+    def _stated_per_box(self) -> list[str]:
+        """A dataset that is converted again states its roles in its columns."""
+        refs = (item for samples in self._listing.splits.values() for item in samples.fields.items())
+        fields = {name: ref.column.declared() for name, ref in refs} | self._stated
+        return [name for name, field in fields.items() if field and role_of(field) is PER_BOX]
+
     def class_field(self) -> str | None:
         """The field that holds each box's class, if that is what `ds.classes` is to name."""
         pixels, fields = caller().pixels, self._listing.field_names()
-        per_box = [name for name, field in self._stated.items() if role_of(field) is PER_BOX]
+        per_box = self._stated_per_box()
         per_box += [name for name in ("box_labels", *pixels.per_box) if pixels.boxes and name in fields]
         named = [name for name in per_box if name in self._names]
         is_labelled = "label" in fields and "label" not in per_box
@@ -89,11 +95,13 @@ class ObjectFields:
         ids = {name: number for number, name in enumerate(classes)}
         to_ids = _Ids(ids | {number: ids[name] for number, name in enumerate(own)} | {_NO_CLASS: _NO_CLASS}, len(own))
         is_table = any(isinstance(samples.fields[field].column, Values) for samples in holders)
-        if field in self._stated and not is_table and classes[: len(own)] == list(own):  # These are right already.
+        is_checked = field in self._stated_per_box() and not is_table
+        if is_checked and classes[: len(own)] == list(own):
             return classes
         for samples in holders:
             samples.fields[field] = samples.fields[field]._replace(convert=to_ids)
-        self._stated[field] = Field(field, "array", "int64", (None,), PER_BOX.name)
+        is_optional = any(samples.fields[field].column.present() is not None for samples in holders)
+        self._stated[field] = Field(field, "array", "int64", (None,), PER_BOX.name, optional=is_optional)
         return classes
 
     def declared_in(self, samples: Samples) -> Samples:

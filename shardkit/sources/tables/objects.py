@@ -1,16 +1,22 @@
 """A column of objects, as Hugging Face has it: a struct of lists, or a list of structs, with a row for each box."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardkit.options import PixelOptions, SourceOptions
 from shardkit.options.parsers import FieldForm
+from shardkit.sources.layout.caller import caller
 from shardkit.sources.tables.types import Table, check_distinct
+
+_BOXES = re.compile("(b|bounding_?)?box(es|s)?", re.I)
+_CELLS_TRIED = 100
 
 
 def unnest_objects(table: Table, options: SourceOptions, pixels: PixelOptions) -> None:
     """Replace the column that holds the field of --boxes with a column for each of its members."""
     if not pixels.boxes:
+        table.notices += _advice(table, options)
         return
     boxes = _source_names(pixels.boxes, options)
     spatial = _source_names((*pixels.boxes, *pixels.keypoints, *pixels.points, *pixels.instance_masks), options)
@@ -29,6 +35,19 @@ def unnest_objects(table: Table, options: SourceOptions, pixels: PixelOptions) -
                 table.per_box.add(title)
             if names := table.item_names.get((column, member)):
                 table.label_names[title] = names
+
+
+def _advice(table: Table, options: SourceOptions) -> Iterator[str]:
+    """A notice for each column of objects that is kept as JSON."""
+    for column, cells in table.columns.items():
+        is_kept = not options.fields or column in options.named_fields()
+        if is_kept and (name := next(filter(_BOXES.fullmatch, _members(cells[:_CELLS_TRIED])), None)):
+            command = caller().command(adding=["--boxes", f"{name}:xywh"])
+            yield (
+                f"{table.path}: the column {column} is kept as JSON, so its {name} will not follow a resize, crop or "
+                f"flip. For x, y, width and height in pixels, run {command}. The other forms are :xyxy, :cxcywh and "
+                ":relative."
+            )
 
 
 def _source_names(texts: Sequence[str], options: SourceOptions) -> list[str]:
