@@ -286,8 +286,8 @@ def _text_classes(listing: Listing, columns: Mapping[str, Column], own: Sequence
             raise DataError(f"{listing.where}: some labels are text and others not ({odd[0]!r}). Make them all alike.")
         present[split] = {value for value in set(column.values()) if isinstance(value, str)}
     used = {name for names in present.values() for name in names}
-    spellings = Counter(map(_plain_spelling, used))
-    if alike := sorted(name for name in used if spellings[_plain_spelling(name)] > 1):
+    spellings = Counter(map(plain_spelling, used))
+    if alike := sorted(name for name in used if spellings[plain_spelling(name)] > 1):
         listing.notices.append(
             f"{listing.where}: these near-equal names are separate classes: {some([*map(ascii, alike)])}."
         )
@@ -303,7 +303,7 @@ def told_apart(names: Mapping[int, str]) -> dict[int, str]:
     return {number: name if uses[name] == 1 else f"{name} ({number})" for number, name in names.items()}
 
 
-def _plain_spelling(name: str) -> str:
+def plain_spelling(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().strip(" .")
 
 

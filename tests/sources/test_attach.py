@@ -5,6 +5,7 @@ import pickle
 
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -34,7 +35,7 @@ def attached(attach, source="a", **options):
 
 
 def table(text, name="t.csv"):
-    with open(name, "w") as file:
+    with open(name, "w", encoding="utf-8") as file:
         file.write(text)
     return name
 
@@ -69,6 +70,20 @@ def test_arrays_come_from_any_file_or_from_memory():
     advice = refused("x=two.npz", "Choose one").rpartition("--attach ")[2]
     assert attached(advice)[0].column("x").tolist() == [0, 1, 2, 3]
     assert attached({"word": np.array(["007", "b", "", "d"])})[0].column("word").tolist() == ["007", "b", "", "d"]
+
+
+def test_a_series_goes_by_name_if_its_index_is_text():
+    assert attached({"x": pd.Series(range(4), NAMES[::-1])})[0].column("x").tolist() == [3, 2, 1, 0]
+    assert attached({"x": pd.Series(range(4))})[0].column("x").tolist() == [0, 1, 2, 3]
+
+
+def test_a_compressed_array_is_read_by_chunk(monkeypatch):
+    monkeypatch.setattr("shardkit.sources.arrays.rows._Blocks.can_hold", lambda array: False)
+    with h5py.File("e.h5", "w") as file:
+        file.create_dataset("e", data=EMBEDDING, chunks=(2, 3), compression="gzip")
+    new, [notice] = attached("e=e.h5", shards=2)
+    assert "shuffled in runs" in notice
+    np.testing.assert_array_equal(new.column("e"), EMBEDDING)
 
 
 def test_a_wrong_length_is_refused():
@@ -120,6 +135,19 @@ def test_names_and_texts_stay_as_typed(tmp_path, name):
 )
 def test_a_faulty_table_is_refused(text, message):
     refused(table(text), message)
+
+
+def test_a_field_of_ids_does_not_pass_for_row_names():
+    convert([{"id": number + 1, "x": 0} for number in range(3)], "shifted")
+    convert([{"id": number, "x": 0} for number in range(3)], "equal")
+    refused(table("id,x\n1,5\n"), "none of its columns", "shifted")
+    assert attached("t.csv", "equal")[0].column("x").tolist() == [0, 5, 0]
+
+
+def test_accents_match_whether_composed_or_not(tmp_path):
+    convert(write_images(tmp_path / "accents", range(2), ("cafe\u0301", "th\u00e9")), "b")
+    new, _ = attached(table("name,label\ncaf\u00e9/0.png,the\u0301\nthe\u0301/1.png,caf\u00e9\n"), "b")
+    assert (len(new.classes), new.column("label").tolist()) == (2, [1, 0])
 
 
 def test_values_must_fit_the_field_unless_they_replace_all_of_it():

@@ -15,7 +15,7 @@ from shardkit.sources import files
 from shardkit.sources.arrays.rows import native
 from shardkit.sources.attach.fields import Cells, put_cells, put_columns
 from shardkit.sources.attach.names import cells_of, places_of
-from shardkit.sources.columns import Column, Values
+from shardkit.sources.columns import Column, Numbers, Values
 from shardkit.sources.kinds import Kinds, SourceKind
 from shardkit.sources.samples import Listing
 from shardkit.sources.select import choose_samples
@@ -34,7 +34,7 @@ def attach(listing: Listing, attachments: Sequence[Attachment], options: SourceO
     read = files.Fingerprint()
     for attachment in attachments:
         name, values = attachment.field, attachment.values
-        if isinstance(values, Mapping):
+        if isinstance(values, Mapping) or _is_series_by_name(values):
             found = [_dict_cells(listing, name, values)]
         elif not isinstance(values, str):
             found = []
@@ -80,9 +80,15 @@ def _attach_file(
     found: dict[str, dict[str, Column]] = {}
     for split in listing.splits:
         own = _noted(path.replace(_SPLIT, split), read)
-        for field, column in _arrays_in(own, name, part, kind, options).items():
+        arrays, chunks = _arrays_in(own, name, part, kind, options)
+        for field, column in arrays.items():
             _check_length(listing, split, redact(own), column)
             found.setdefault(field, {})[split] = column
+        if chunks is not None and listing.splits[split].chunks is None:  # Else each row would inflate a chunk.
+            listing.splits[split].chunks = chunks
+            listing.notices.append(
+                f"{redact(own)}: it is read in chunks, so samples are shuffled in runs. To mix them, convert OUT again."
+            )
     for field, columns in found.items():
         put_columns(listing, field, columns, redact(path))
     return []
@@ -95,8 +101,10 @@ def _noted(path: str, read: files.Fingerprint) -> str:
     return path
 
 
-def _arrays_in(path: str, name: str, member: str, kind: SourceKind, options: SourceOptions) -> dict[str, Column]:
-    """The file's arrays by the fields that they are to be. Their rows stay in the file until they are written."""
+def _arrays_in(
+    path: str, name: str, member: str, kind: SourceKind, options: SourceOptions
+) -> tuple[dict[str, Column], Numbers | None]:
+    """The file's arrays by the fields that they are to be, and each row's chunk. The rows stay in the file."""
     assert kind.list_rows is not None
     scratch, where = Listing(path, [path]), redact(path)
     reading = SourceOptions(max_sample_bytes=options.max_sample_bytes, max_fields=options.max_fields)
@@ -109,13 +117,13 @@ def _arrays_in(path: str, name: str, member: str, kind: SourceKind, options: Sou
     if not wanted:
         if list(arrays) == ["array"] or scratch.notices:
             raise UsageError(f"{where}: say which field it is, as in --attach embedding={where}")
-        return arrays
+        return arrays, samples.chunks
     if wanted not in arrays and (member or len(arrays) > 1):
         raise UsageError(
             f"{where}: it has the arrays {some(arrays, 20)}. Choose one, as in "
             f"--attach {name or 'NAME'}={where}:{next(iter(arrays))}"
         )
-    return {name or member: arrays[wanted] if wanted in arrays else next(iter(arrays.values()))}
+    return {name or member: arrays[wanted] if wanted in arrays else next(iter(arrays.values()))}, samples.chunks
 
 
 def _attach_values(listing: Listing, name: str, values: Any) -> None:
@@ -133,8 +141,13 @@ def _attach_values(listing: Listing, name: str, values: Any) -> None:
     put_columns(listing, name, {split: column}, where)
 
 
+def _is_series_by_name(values: Any) -> bool:
+    """Whether it is a pandas Series whose index is text. By position its values would go to the wrong samples."""
+    return hasattr(values, "iloc") and values.ndim == 1 and all(isinstance(key, str) for key in values.index)
+
+
 def _dict_cells(listing: Listing, name: str, values: Mapping[Any, Any]) -> Cells:
-    names, cells = list(map(str, values)), list(map(_plain, values.values()))
+    names, cells = [str(key) for key, _ in values.items()], [_plain(value) for _, value in values.items()]
     table = Table(f"attach={{{name!r}: ...}}", {name: cells}, range(1, len(cells) + 1), "entry")
     listing.digest.add_text(str(_checksum([names, cells])))
     return Cells(name, table, name, places_of(listing, table, names))

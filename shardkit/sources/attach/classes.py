@@ -1,5 +1,6 @@
 """Reads attached labels as ids or as names of the source's classes."""
 
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from shardkit.errors import DataError
 from shardkit.sources.columns import Column
+from shardkit.sources.labels import plain_spelling
 from shardkit.sources.samples import Listing
 from shardkit.sources.tables.cells import whole_numbers
 from shardkit.sources.tables.types import Table, shown
@@ -68,13 +70,14 @@ def _is_id(cell: Any, classes: list[str]) -> bool:
 def _by_name(listing: Listing, table: Table, names: list[str | None], is_whole: bool) -> list[int | None]:
     """New names become classes after the others. If all labels are replaced by new names, only those are left."""
     classes = list(listing.label_names["label"])
+    composed = {unicodedata.normalize("NFC", name): name for name in classes} | {name: name for name in classes}
+    names = [name and (composed.get(name) or composed.get(unicodedata.normalize("NFC", name), name)) for name in names]
     used = {name for name in names if name is not None}
     new = sorted(used - set(classes))
-    alike = {name.casefold(): name for name in classes}
+    alike = {plain_spelling(name): name for name in classes}
     has_numbers = any(map(str.isdecimal, classes)) or "label:name" in table.columns
     for name in new:
-        if name.casefold() in alike or (name.isdecimal() and not has_numbers):
-            meant = alike.get(name.casefold())
+        if (meant := alike.get(plain_spelling(name))) or (name.isdecimal() and not has_numbers):
             advice = f"Write it as {meant!r}." if meant else "Give ids alone, or names alone."
             raise DataError(f"{table.origin(names.index(name))}: {shown(name)} is not among {some(classes)}. {advice}")
     if is_whole and len(new) == len(used):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from unicodedata import normalize
 
 import numpy as np
 
@@ -69,35 +70,49 @@ def places_of(
 
 
 def _known_names(listing: Listing) -> dict[str, int]:
-    """Each sample's number by its name, and by `SPLIT/NAME` where that is no other's name."""
-    plain: dict[str, int] = {}
-    qualified: dict[str, int] = {}
+    """Each sample's number by its name, and by its other forms where those are no sample's name."""
+    exact: dict[str, int] = {}
+    others: dict[str, int] = {}
     first = 0
     for split, samples in listing.splits.items():
         for number, name in enumerate(samples.names.values(), first):
-            plain[name] = _SHARED if name in plain else number
-            if split:
-                qualified[f"{split}/{name}"] = _SHARED if f"{split}/{name}" in qualified else number
+            exact[name] = _SHARED if name in exact else number
+            for form in _other_forms(split, name) if split or not name.isascii() else ():
+                others[form] = _SHARED if form in others else number
         first += len(samples)
-    return plain | {name: number for name, number in qualified.items() if name not in plain}
+    return exact | {form: number for form, number in others.items() if form not in exact}
+
+
+def _other_forms(split: str, name: str) -> set[str]:
+    """The name after its split, and with its accents composed or not: macOS and spreadsheets differ in that."""
+    spellings = {name} if name.isascii() else {name, normalize("NFC", name), normalize("NFD", name)}
+    return spellings | {f"{split}/{spelling}" for spelling in spellings if split}
 
 
 def _column_of_names(listing: Listing, table: Table, known: dict[str, int]) -> str:
     """The column with a usual title or, since any numbers may pass for row names, the only one with other names."""
     matches = {column: known.keys() & table.texts(column) for column in table.columns if _holds_scalars(table, column)}
+    worded = [column for column, found in matches.items() if not all(str(name).isdecimal() for name in found)]
     titled = [column for title in _USUAL_TITLES for column in matches if column.lower() == title]
+    titled = [column for column in titled if column in worded or not _is_other_field(listing, column)]
     if named := [column for column in titled if matches[column]]:
-        if len(named) == 1 or named[0].lower() == "name":
-            return named[0]
-    else:
-        named = [column for column, found in matches.items() if not all(str(name).isdecimal() for name in found)]
-    if len(named) == 1 or (titled and not named):
-        return (named or titled)[0]
+        named = named[:1] if named[0].lower() == "name" else named
+    if len(named := named or worded or titled[:1]) == 1:
+        return named[0]
     doubt = f"{some(named)} all hold" if named else f"none of its columns, {some(table.columns)}, clearly holds"
     raise UsageError(
-        f"{table.path}: {doubt} names of samples, such as {next(iter(known))!r}. Title that column 'name', or give "
-        f"it as --attach {table.path}:COLUMN"
+        f"{table.path}: {doubt} names of samples, such as {next(iter(known))!r}. Give the column that does, as in "
+        f"--attach {table.path}:COLUMN"
     )
+
+
+def _is_other_field(listing: Listing, title: str) -> bool:
+    """Whether the source has a field of this name, such as `id`, whose values are not the samples' names."""
+    for samples in listing.splits.values():
+        for column in (ref.alone() for name, ref in samples.fields.items() if name.lower() == title.lower()):
+            if column.is_costly or list(map(str, column.values())) != list(samples.names.values()):
+                return True
+    return False
 
 
 def _holds_scalars(table: Table, column: str) -> bool:
