@@ -35,8 +35,8 @@ class Codec:
     """From values and `--quality`, or the level of `--compress`, to bytes."""
     decode_into: Callable[[Field, Buffer, NDArray[Any]], None] | None = None
     """Decodes into a contiguous array of the field's type and shape. Raises ValueError if the bytes do not fit it."""
-    decompress: Callable[[Spans, Spans, int], None] | None = None
-    """Turns many parts into their arrays' own bytes, given a value's size. Such a codec can stand in for `raw`."""
+    decompress: Callable[[Spans, Spans], None] | None = None
+    """Turns many parts into their arrays' own bytes. Such a codec can stand in for `raw`."""
     decode_list: Callable[[Field, Buffer], list[Any]] | None = None
     """Reads a JSON or bytes field whose stored form is a list."""
     dtypes: tuple[str, ...] = ()
@@ -78,7 +78,7 @@ def _decode_raw(field: Field, data: Buffer, out: NDArray[Any]) -> None:
 
 
 def _decode_zstd(field: Field, data: Buffer, out: NDArray[Any]) -> None:
-    decompress(_end_to_end(data, [len(data)]), _end_to_end(out.reshape(-1).view(np.uint8), [out.nbytes]), out.itemsize)
+    decompress(_end_to_end(data, [len(data)]), _end_to_end(out.reshape(-1).view(np.uint8), [out.nbytes]))
 
 
 def _end_to_end(data: Buffer | NDArray[np.uint8], lengths: Sequence[int]) -> Spans:
@@ -228,7 +228,7 @@ def decode_parts(field: Field, parts: Sequence[Buffer], shape: Sequence[int]) ->
     blocks = _room_for(field, (len(parts), *stored_shape[axes:]), sum(lengths))
     if codec.decompress:
         targets = _end_to_end(blocks.reshape(-1).view(np.uint8), [blocks[:1].nbytes] * len(parts))
-        codec.decompress(_end_to_end(b"".join(parts), lengths), targets, blocks.itemsize)
+        codec.decompress(_end_to_end(b"".join(parts), lengths), targets)
     else:
         for part, block in zip(parts, blocks, strict=True):
             block[...] = decode_array(field, part, block.shape)

@@ -1,6 +1,6 @@
 """Zstandard with a byte shuffle, and the unshuffle kernel, which puts decompressed parts in their places.
 
-A part is one zstd frame. A shuffled one holds the first byte of every value, then every second byte, and so on.
+A part is one zstd frame. A shuffled one holds the first of every `width` bytes, then every second, and so on.
 """
 
 from collections.abc import Iterator
@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from shardkit import kernels
 
 DEFAULT_LEVEL = 3
-SHUFFLED = b"\x50\x2a\x4d\x18\0\0\0\0"
-"""What stands before a shuffled frame. It is an empty skippable frame, so any zstd program passes over it."""
-_SHORTEST_FRAME = 9
+SHUFFLED = b"\x50\x2a\x4d\x18\x04\0\0\0"
+"""This and a 32-bit width precede a shuffled frame. They are a skippable frame, which zstd programs pass over."""
+_LEAD = len(SHUFFLED) + 4
+_MOST_CHANNELS = 4
 _HAS_BATCHES = "multi_decompress_to_buffer" in zstandard.backend_features  # Not if built on the system's libzstd.
 
 
@@ -41,57 +42,61 @@ class BadPartError(ValueError):
 
 
 def compress(values: NDArray[Any], level: int | None) -> bytes:
-    """An array's bytes as one part, shuffled if that makes it smaller."""
+    """An array's bytes as one part: plain, shuffled by value or shuffled by pixel, whichever is smallest."""
     compressor = zstandard.ZstdCompressor(level or DEFAULT_LEVEL)
     data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    plain = compressor.compress(data.data)
-    if values.itemsize == 1:
-        return plain
-    stream, shuffled = compressor.compressobj(len(data)), [SHUFFLED]
-    for plane in data.reshape(-1, values.itemsize).T:  # Each ends a block, and so gets a Huffman code of its own.
-        shuffled += [stream.compress(plane.tobytes()), stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)]
-    return min(plain, b"".join([*shuffled, stream.flush()]), key=len)
+    channels = values.shape[-1] if values.ndim > 1 and values.shape[-1] <= _MOST_CHANNELS else 1
+    widths = sorted({values.itemsize, values.itemsize * channels} - {0, 1})
+    return min([compressor.compress(data.data), *(_shuffled(compressor, data, width) for width in widths)], key=len)
 
 
-def decompress(parts: Spans, targets: Spans, itemsize: int) -> None:
-    """Fill each target with its part's values, which have `itemsize` bytes each. Raises BadPartError.
+def _shuffled(compressor: zstandard.ZstdCompressor, data: NDArray[np.uint8], width: int) -> bytes:
+    stream, pieces = compressor.compressobj(len(data)), [SHUFFLED, width.to_bytes(4, "little")]
+    for plane in data.reshape(-1, width).T:  # Each ends a block, and so gets a Huffman code of its own.
+        pieces += [stream.compress(plane.tobytes()), stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)]
+    return b"".join([*pieces, stream.flush()])
+
+
+def decompress(parts: Spans, targets: Spans) -> None:
+    """Fill each target with its part's bytes. Raises BadPartError.
 
     Two calls do the work for all parts, and neither holds the GIL.
     """
     # zstandard takes a size of 0 to mean whatever size the frame claims.
-    if kernels.compiled is not None and _HAS_BATCHES and targets.lengths.all() and len(parts.starts):
-        with suppress(zstandard.ZstdError, BadPartError):  # The twin then says which part is at fault.
-            return _decompress_at_once(parts, targets, itemsize)
-    return decompress_twin(parts, targets, itemsize)
+    if kernels.compiled is not None and _HAS_BATCHES and targets.lengths.all() and len(parts.data):
+        with suppress(zstandard.ZstdError, ValueError):  # The twin then says which part is at fault.
+            return _decompress_at_once(parts, targets)
+    return decompress_twin(parts, targets)
 
 
-def _decompress_at_once(parts: Spans, targets: Spans, itemsize: int) -> None:
-    if (lengths := parts.lengths).min() < _SHORTEST_FRAME:
-        raise BadPartError(int(lengths.argmin()), "it is cut short")
-    heads = parts.data[parts.starts[:, None] + np.arange(len(SHUFFLED))]
-    is_shuffled = heads.view("<u8")[:, 0] == int.from_bytes(SHUFFLED, "little")
-    frames = np.empty((len(lengths), 2), np.int64)
-    skipped = is_shuffled * len(SHUFFLED)
-    frames[:, 0], frames[:, 1] = parts.starts + skipped, lengths - skipped
+def _decompress_at_once(parts: Spans, targets: Spans) -> None:
+    leads = parts.data.take(parts.starts[:, None] + np.arange(_LEAD), mode="clip")
+    is_shuffled = (leads[:, : len(SHUFFLED)] == np.frombuffer(SHUFFLED, np.uint8)).all(axis=1)
+    widths = np.where(is_shuffled, leads.view("<u4")[:, -1], 1).astype(np.int64)
+    frames = np.empty((len(widths), 2), np.int64)
+    frames[:, 0], frames[:, 1] = parts.starts + is_shuffled * _LEAD, parts.lengths - is_shuffled * _LEAD
+    if frames[:, 1].min() <= 0:
+        raise ValueError("a part has no frame")
     expanded = zstandard.ZstdDecompressor().multi_decompress_to_buffer(
         zstandard.BufferWithSegments(parts.data.data, frames.tobytes()),  # type: ignore[arg-type]
         targets.lengths.tobytes(),
     )
-    kernels.compiled.unshuffle(expanded, is_shuffled, itemsize, targets.data, np.ascontiguousarray(targets.starts))
+    kernels.compiled.unshuffle(expanded, widths, targets.data, np.ascontiguousarray(targets.starts))
 
 
-def decompress_twin(parts: Spans, targets: Spans, itemsize: int) -> None:
+def decompress_twin(parts: Spans, targets: Spans) -> None:
     """The same, a part at a time."""
     decompressor = zstandard.ZstdDecompressor()
     for number, (part, target) in enumerate(zip(parts.each(), targets.each(), strict=True)):
         is_shuffled = part[: len(SHUFFLED)].tobytes() == SHUFFLED
-        frame = part[len(SHUFFLED) if is_shuffled else 0 :].data
+        width = int.from_bytes(part[len(SHUFFLED) : _LEAD].data, "little") if is_shuffled else 1
+        if not width or len(target) % width:
+            raise BadPartError(number, f"its {len(target):,} bytes cannot have been shuffled by {width:,}")
+        frame = part[_LEAD if is_shuffled else 0 :].data
         try:
             if (size := zstandard.frame_content_size(frame)) != len(target):
                 raise BadPartError(number, f"its zstd frame holds {size:,} bytes, not {len(target):,}")
             data = np.frombuffer(decompressor.decompress(frame), np.uint8)
         except zstandard.ZstdError as error:
             raise BadPartError(number, f"zstd: {error}") from None
-        width = itemsize if is_shuffled else 1
-        for byte, plane in enumerate(data.reshape(width, len(data) // width)):
-            target[byte::width] = plane
+        target.reshape(-1, width)[...] = data.reshape(width, -1).T

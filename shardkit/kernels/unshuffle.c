@@ -1,4 +1,4 @@
-/* Decompressed parts into their places, with the bytes of each shuffled value brought together again. */
+/* Decompressed parts into their places, with the bytes of each shuffled value or pixel brought together again. */
 #include "kernels.h"
 
 INLINE void interleave(uint8_t *restrict out, const uint8_t *restrict planes, int64_t count, int64_t width) {
@@ -10,6 +10,7 @@ INLINE void interleave(uint8_t *restrict out, const uint8_t *restrict planes, in
 static void place(uint8_t *out, const uint8_t *part, int64_t size, int64_t width) {
     if (width == 1) memcpy(out, part, (size_t)size);
     else if (width == 2) interleave(out, part, size / 2, 2);
+    else if (width == 3) interleave(out, part, size / 3, 3);
     else if (width == 4) interleave(out, part, size / 4, 4);
     else if (width == 8) interleave(out, part, size / 8, 8);
     else interleave(out, part, size / width, width);
@@ -26,26 +27,24 @@ static Py_ssize_t take_buffers(PyObject *sequence, Py_buffer *buffers, Py_ssize_
     return count;
 }
 
-/* unshuffle(a sequence of parts, whether each is shuffled, the bytes in a value, out, starts) */
+/* unshuffle(a sequence of parts, the width by which each is shuffled, out, starts) */
 PyObject *unshuffle(PyObject *module, PyObject *args) {
-    Py_buffer buffers[3], *flags = buffers, *out = buffers + 1, *places = buffers + 2;
+    Py_buffer buffers[3], *shuffles = buffers, *out = buffers + 1, *places = buffers + 2;
     PyObject *sequence;
-    Py_ssize_t width;
-    if (!PyArg_ParseTuple(args, "Oy*nw*y*", &sequence, flags, &width, out, places)) return NULL;
-    Py_ssize_t count = flags->len;
-    if (width < 1 || COUNT(*places, int64_t) != count) return finish_call(NULL, "the columns do not agree", buffers, 3);
+    if (!PyArg_ParseTuple(args, "Oy*w*y*", &sequence, shuffles, out, places)) return NULL;
+    Py_ssize_t count = COUNT(*shuffles, int64_t);
+    if (COUNT(*places, int64_t) != count) return finish_call(NULL, "the columns do not agree", buffers, 3);
     Py_buffer *parts = PyMem_Calloc((size_t)count + 1, sizeof(Py_buffer));
     if (!parts) return finish_call(PyErr_NoMemory(), NULL, buffers, 3);
     Py_ssize_t taken = take_buffers(sequence, parts, count);
-    const int64_t *starts = places->buf;
-    const uint8_t *is_shuffled = flags->buf;
+    const int64_t *starts = places->buf, *widths = shuffles->buf;
     const char *problem = NULL;
     if (taken == count) {
         Py_BEGIN_ALLOW_THREADS
         for (Py_ssize_t at = 0; at < count && !problem; at++) {
-            if (!fits(starts[at], parts[at].len, out->len) || parts[at].len % width) problem = "a part does not fit";
-            else if (parts[at].len)
-                place((uint8_t *)out->buf + starts[at], parts[at].buf, parts[at].len, is_shuffled[at] ? width : 1);
+            int64_t size = parts[at].len;
+            if (!fits(starts[at], size, out->len) || widths[at] < 1 || size % widths[at]) problem = "a part does not fit";
+            else if (size) place((uint8_t *)out->buf + starts[at], parts[at].buf, size, widths[at]);
         }
         Py_END_ALLOW_THREADS
     }

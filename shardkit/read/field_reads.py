@@ -256,7 +256,7 @@ class FieldReads:
         fetcher.fetch(pieces, parts.data, parts.starts)
         fetcher.clock.enter("decode")
         try:
-            self._codec.decompress(parts, Spans(out, starts, self._lengths[chosen]), self.field.numpy_dtype.itemsize)
+            self._codec.decompress(parts, Spans(out, starts, self._lengths[chosen]))
         except BadPartError as error:
             raise self._undecodable(chosen.start + error.number, error) from error
 

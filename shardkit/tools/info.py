@@ -40,8 +40,8 @@ def unzstd(parts, note, dtype, tile=0, axes=0):
         shape = [-(-side // tile) for side in shape[:axes]] + [tile] * axes + shape[axes:]
     for part in parts:
         shuffled = part.startswith(b"P*M\\x18")
-        data = np.frombuffer(zstandard.decompress(part[8:] if shuffled else part), np.uint8)
-        values.append(data.reshape(np.dtype(dtype).itemsize, -1).T.ravel() if shuffled else data)
+        width, frame = (int.from_bytes(part[8:12], "little"), part[12:]) if shuffled else (1, part)
+        values.append(np.frombuffer(zstandard.decompress(frame), np.uint8).reshape(width, -1).T.ravel())
     return np.concatenate(values).view(dtype).reshape(shape)
 """
 _UNZSTD_TENSOR = """\

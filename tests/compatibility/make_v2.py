@@ -34,6 +34,7 @@ def sample(recipe, row):
         return {
             "image": ramp(row, 6 + row, 5, 3),
             "mask": ramp(row, 6 + row, 5) % 4,
+            "grey": slope(row, "uint8", 20, 10, 1).repeat(3, axis=2),
             "Odd.Name": slope(row, "float32", row * 100, 2),
             "rare": None if row else slope(row, "uint64", 90),
         }

@@ -137,9 +137,9 @@ def test_a_higher_level_is_smaller(tmp_path):
 def test_a_patch_decompresses_only_its_tiles(tmp_path, monkeypatch):
     dataset, sizes = converted("tiles", tmp_path, compress="zstd", tile=4), []
 
-    def counting(parts, targets, itemsize):
+    def counting(parts, targets):
         sizes.append(len(parts.starts))
-        codecs.decompress(parts, targets, itemsize)
+        codecs.decompress(parts, targets)
 
     monkeypatch.setitem(codecs.CODECS, "zstd", codecs.Codec(**{**vars(codecs.ZSTD), "decompress": counting}))
     dataset.patches(4)[0]
