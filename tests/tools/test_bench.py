@@ -141,6 +141,12 @@ def measured(sample_bytes, sequential, random, cached, **stage_seconds):
     [
         (measured(150_000, 700, 600, 30_000, read=5e-5), "storage", "--encode jpeg"),
         (measured(90_000, 20_000, 15_000, 800, read=2e-5, decode=2e-3), "decoding", "--encode raw"),
+        (measured(150_000, 700, 600, 30_000, read=5e-5), "storage", "--compress zstd"),
+        (
+            replace(measured(90_000, 20_000, 15_000, 800, decode=2e-3), encodings=["zstd"]),
+            "decoding",
+            "--compress none",
+        ),
         (measured(3000, 500_000, 30_000, 400_000, read=2e-6), "small samples", "large batches"),
         (measured(300_000, 9000, 8000, 5000, read=5e-5, convert=3e-4), "hand-off", "cuda"),
     ],

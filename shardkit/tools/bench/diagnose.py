@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from shardkit.formats.codecs import JPEG
+from shardkit.formats.codecs import JPEG, ZSTD
 from shardkit.text import format_size
 from shardkit.tools.bench.measure import Measurements, TriedSetting
 
@@ -100,6 +100,7 @@ def _remedies(measured: Measurements, limit: str) -> list[str]:
     remedies = []
     if limit == "storage" and not measured.encodings:
         remedies.append("Store fewer bytes: convert images with --encode jpeg, --dtype uint8 or a smaller --resize.")
+        remedies.append("For scans and masks, convert with --compress zstd, which loses nothing.")
     if limit in ("storage", "small samples") and measured.is_remote:
         remedies.append("Keep a local copy for later epochs with Loader(..., io=IOOptions(cache_dir=FOLDER)).")
     if limit == "small samples":
@@ -108,6 +109,7 @@ def _remedies(measured: Measurements, limit: str) -> list[str]:
         remedies.append("Convert with --format tfrecord: tar adds 2 to 3 kB of headers to each sample.")
     if limit == "decoding":
         faster = "--encode raw" if measured.encodings == [JPEG.name] else "--encode raw or --encode jpeg"
+        faster = "--compress none" if measured.encodings == [ZSTD.name] else faster
         remedies.append(f"Convert with {faster}, or a smaller --resize; or give the Loader more cores.")
     if limit == "hand-off":
         remedies.append('Pass device="cuda", so that the GPU converts and normalises.')
