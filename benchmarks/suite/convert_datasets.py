@@ -39,7 +39,7 @@ def _benchmark(name: str, what: str, source: Data, setting: Setting) -> Benchmar
         "attach": {"attach": [f"embedding={extras.path / 'embedding.npy'}", extras.path / "fixes.csv"]},
     }
     contenders = [
-        Contender(way, partial(_conversions, source.path, setting.scratch, **options), extras)
+        Contender(way, partial(_conversions, source.path, setting.scratch, **options), source, [extras])
         for way, options in ways.items()
     ]
     return Benchmark(

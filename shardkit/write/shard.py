@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +15,7 @@ from shardkit.formats.index.build import IndexBuilder
 from shardkit.formats.index.index import Index
 from shardkit.formats.manifest import WORK_FOLDER, ShardInfo
 from shardkit.formats.schema import Field
+from shardkit.parallel.background import Background
 from shardkit.parallel.executor import TaskState
 from shardkit.parallel.threads import in_order
 from shardkit.sources.columns import BadValueError
@@ -164,7 +164,7 @@ def _finished_shard(store: Store, shard: str) -> FinishedShard | None:
 
 def finished_shards(store: Store, shards: Sequence[str]) -> list[FinishedShard | None]:
     """Look for each shard. On an object store that takes four round trips, so several are checked at once."""
-    with ThreadPoolExecutor(_CHECKED_AT_ONCE if is_url(store.locate()) else 1) as threads:
+    with Background(_CHECKED_AT_ONCE if is_url(store.locate()) else 1) as threads:
         return list(threads.map(partial(_finished_shard, store), shards))
 
 
