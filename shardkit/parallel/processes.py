@@ -14,8 +14,9 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from multiprocessing import reduction
-from typing import Any
+from typing import IO, Any
 
 from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
 
@@ -105,6 +106,7 @@ class _TaskProcess:
     """A process that runs one task at a time. Each has its own loky pool, because a death breaks a whole pool."""
 
     def __init__(self, initializer: Callable[[], object] | None) -> None:
+        system.start_quiet_tracker()
         self._shared = _SharedState()
         # A crash is reported by the item's name, so loky's dump of the stack is left off unless asked for.
         defaults = {"PYTHONFAULTHANDLER": "", **_KEEP_FREED_MEMORY}
@@ -143,7 +145,7 @@ class _SharedState:
             self.state = _attach(self._tag)
         else:
             with storage_errors(tempfile.gettempdir(), "write"):
-                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                self._file = _nameless_file()
                 self._file.write(TaskState())
             self.state = _attach(self._file.fileno())
 
@@ -155,6 +157,13 @@ class _SharedState:
     def close(self) -> None:
         if sys.platform != "win32":
             self._file.close()
+
+
+def _nameless_file() -> IO[bytes]:
+    """In memory where the system can do that, since TMPDIR may be on a mount that refuses to map files."""
+    with suppress(AttributeError, OSError):
+        return open(os.memfd_create("shardkit"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def _attach(handle: Any) -> TaskState:
@@ -176,6 +185,7 @@ def _start(parent: int, state: TaskState, initializer: Callable[[], object] | No
     global _state
     _state = state
     system.leave_interrupts_to_parent()
+    system.allow_memory_growth()
     system.die_with_starting_thread()
     threading.Thread(target=system.exit_after_parent, args=(parent,), daemon=True).start()
     if initializer is not None:

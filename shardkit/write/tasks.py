@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Generator, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from shardkit.errors import BadSampleError, DataError, ShardkitError, StorageErr
 from shardkit.formats.manifest import WORK_FOLDER
 from shardkit.formats.schema import Field
 from shardkit.options import PixelOptions, SampleFunction
+from shardkit.parallel.background import Background
 from shardkit.parallel.dask import WorkerHooks
 from shardkit.parallel.executor import Death, TaskState
 from shardkit.parallel.threads import in_order
@@ -247,7 +248,7 @@ class _ReadAhead:
 
     def __init__(self, samples: Samples, unwanted: Container[int]) -> None:
         self._samples, self._unwanted = samples, unwanted
-        self._threads = ThreadPoolExecutor(_MOST_SAMPLES_AHEAD, "shardkit-download")
+        self._threads = Background(_MOST_SAMPLES_AHEAD)
         self._lock = threading.Lock()
         self._started: dict[int, Future[SourceSample]] = {}
         self._next = self._largest = 0
@@ -266,7 +267,7 @@ class _ReadAhead:
         return sample
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown()
         self._samples.close()
 
 
