@@ -26,7 +26,7 @@ from shardkit.parallel.system import die_with_starting_thread, exit_after_parent
 from shardkit.read.fetch import IDLE, Fetcher, StageTimer
 from shardkit.read.permutation import derive_key
 from shardkit.read.sample import Sample
-from shardkit.storage.ranges import ReadHints
+from shardkit.storage.ranges import Arrivals, ReadHints
 
 
 def serve(end: socket.socket, parent: int, by_main_thread: bool) -> None:
@@ -154,9 +154,10 @@ class _Server:
         return Finished(bytes_read, batch, self._delivery.converted, job.size, shareable, dict(self._clock.seconds))
 
     def _report_progress(self) -> None:
-        """Tell the parent of each new stage, so that its timeout can tell slow from stuck."""
+        """Tell the parent of each new stage and of arriving bytes, so that its timeout can tell slow from stuck."""
         with self._replying, suppress(OSError):
             clock = self._clock
-            if clock.stage != IDLE and clock.since != self._reported:
-                self._reported = clock.since
+            moved = max(clock.since, Arrivals.latest)
+            if clock.stage != IDLE and moved != self._reported:
+                self._reported = moved
                 self._channel.send(WorkerProgress(clock.stage, str(clock.subject or "")))
