@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Generator, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -314,7 +315,7 @@ def _fields_by_role(sample: SourceSample, options: PixelOptions) -> dict[str, Fi
 
 
 def decoded_for_transform(sample: SourceSample, options: PixelOptions, origin: str) -> SourceSample:
-    """The sample as a user's transform gets it: images and volumes are arrays, and every array is its own to change."""
+    """The sample as a user's transform gets it: images and volumes are arrays, and every value is its own to change."""
     decoded = {}
     for name, value in sample.items():
         try:
@@ -323,7 +324,7 @@ def decoded_for_transform(sample: SourceSample, options: PixelOptions, origin: s
             raise located(error, origin, name, value) from error
         # A source may hand out its own memory, and is read more than once.
         borrowed = isinstance(array, np.ndarray) and not (isinstance(value, ImageFile) and array.flags.writeable)
-        decoded[name] = array.copy() if borrowed else array
+        decoded[name] = array.copy() if borrowed else deepcopy(array) if isinstance(array, list | dict) else array
     return decoded
 
 

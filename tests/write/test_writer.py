@@ -265,3 +265,15 @@ def test_an_iterable_dataset_with_a_length_gives_its_classes(tmp_path):
     convert(IterableDataset(), tmp_path)
     dataset = shardkit.open(tmp_path)
     assert (list(dataset.classes), dataset.column("label").tolist()) == (["b", "a"], [1, 0])
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_a_transform_may_change_lists_in_place_and_reuse_its_array(tmp_path, kind):
+    def transform(sample):
+        sample["tags"].append("seen")
+        buffer[:] = sample.row
+        return {**sample, "x": buffer}
+
+    buffer = np.zeros(2)
+    convert(kind([{"tags": []} for _ in range(20)]), tmp_path, transform=transform)
+    assert [(one["tags"], one["x"][0]) for one in shardkit.open(tmp_path)] == [(["seen"], row) for row in range(20)]

@@ -170,6 +170,8 @@ class Encoder:
             self._waiting.popleft()[0].result()
 
     def _new_run(self, first: Item) -> Run:
+        if self._settings.transform and self._cores == 1:  # It may then fill the same array for its next sample.
+            return Run(first, 0, is_block=False)
         is_data = all(isinstance(value, _IN_BLOCKS) for value in first.sample.values())
         if self._may_use_blocks and is_data and first.size <= _LARGEST_IN_BLOCKS:
             run = Run(first, min(_BLOCK_BYTES, self._most_bytes), is_block=True)
