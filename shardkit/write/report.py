@@ -110,7 +110,8 @@ def result_of(status: Status, datasets: list[DatasetResult], written: int, notic
             if None in image.shape[first_axis : image.spatial_axes]:
                 notices.add(
                     f"The images of {image.name!r} differ in size. To batch them, read patches(), give the Loader a "
-                    "transform that crops or resizes, or convert with --resize HxW, --crop or --pad."
+                    "transform that crops or resizes, or convert with --resize HxW, --crop or --pad. For batches "
+                    'that are lists, give the Loader ragged="list".'
                 )
         if skipped := dataset.skipped:
             notices.add(
