@@ -99,8 +99,10 @@ def _explain(measured: Measurements, limit: str, costs: dict[str, float]) -> str
 def _remedies(measured: Measurements, limit: str) -> list[str]:
     remedies = []
     if limit == "storage" and not measured.encodings:
-        remedies.append("Store fewer bytes: convert images with --encode jpeg, --dtype uint8 or a smaller --resize.")
-        remedies.append("For scans and masks, convert with --compress zstd, which loses nothing.")
+        remedies.append(
+            "Store fewer bytes: convert images with --encode jpeg, --dtype uint8 or a smaller --resize, "
+            "or scans and masks with --compress zstd."
+        )
     if limit in ("storage", "small samples") and measured.is_remote:
         remedies.append("Keep a local copy for later epochs with Loader(..., io=IOOptions(cache_dir=FOLDER)).")
     if limit == "small samples":
