@@ -6,7 +6,6 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -32,6 +31,7 @@ from shardkit.formats.scan.shards import ShardSchema, open_shard, schema_of
 from shardkit.formats.scan.stream import ShardInput
 from shardkit.kernels.gather import crc32c
 from shardkit.options import describe_changes, option_names
+from shardkit.parallel.background import Background
 from shardkit.read.stored import StoredDataset
 from shardkit.sources.shards.paths import is_shard_name
 from shardkit.storage import open_store
@@ -253,7 +253,7 @@ def _checksums(store: Store, manifest: Manifest, segment: int) -> Iterator[int |
         except ShardkitError as error:
             return error
 
-    with ThreadPoolExecutor(_THREADS, "shardkit-verify") as pool:
+    with Background(_THREADS) as pool:
         started = (
             (stop - start, pool.submit(read, shard, start, stop))
             for shard, start, stop in _segments(store, manifest, segment)
