@@ -5,6 +5,7 @@ import random
 import ssl
 import zlib
 from base64 import b64encode
+from functools import partial
 from urllib.parse import urlsplit
 
 import fsspec
@@ -111,6 +112,32 @@ def test_connections_are_used_again_and_one_that_the_server_closed_costs_no_atte
         be_impatient(monkeypatch, attempts=1)
         server.answer = hang_up_once
         assert (store.read(url), server.connections) == (DATA, 2)
+
+
+@pytest.mark.parametrize("ending", ["whole", "cut", "stalled"])
+def test_a_long_range_arrives_whole_or_is_an_error(monkeypatch, ending):
+    def answer(request):
+        status, headers, body = ranged(request, DATA * 20)
+        return status, {**headers, "Content-Length": len(body)}, pieces(body)
+
+    def pieces(body):
+        yield body[:-9]
+        if ending == "stalled":
+            server.stopping.wait()
+        if ending == "cut":
+            raise ConnectionResetError
+        yield body[-9:]
+
+    be_impatient(monkeypatch, attempts=1, stall=0.1 if ending == "stalled" else 30)
+    with Scripted(answer) as server:
+        read = partial(store_for(server.url).read_rows, f"{server.url}/file", [7], 900_000)
+        if ending == "whole":
+            for out in (bytearray(900_000), bytearray(900_000)):
+                read(memoryview(out))
+                assert (out, server.connections) == ((DATA * 20)[7:900_007], 1)
+            return
+        with pytest.raises(shardkit.StorageError, match="899,991 bytes" if ending == "cut" else "in time"):
+            read(memoryview(bytearray(900_000)))
 
 
 @pytest.mark.parametrize("is_exempt", [False, True])

@@ -3,13 +3,17 @@
 urllib3 and aiohttp quote URLs again, which breaks signatures, and copy every byte on its way to the caller's buffer.
 """
 
+import io
 import os
 import re
+import socket
 import ssl
 import string
+import struct
+import sys
 import urllib.request
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from http.client import HTTPConnection, HTTPResponse, HTTPSConnection
@@ -22,6 +26,7 @@ from shardkit.storage.remote.failures import AnswerError
 
 _IDLE_SECONDS = 15.0  # Routers forget a silent connection without a word.
 _LARGEST_SKIPPED = 64 << 10
+_LEAST_AWAITED = 256 << 10
 _BARE_PERCENT = re.compile("%(?![0-9a-fA-F]{2})")
 _PROXY_KEY = "Proxy-authorization"
 _idle: dict[HTTPConnection, tuple[object, float]] = {}
@@ -55,7 +60,35 @@ class Client:
             _release(reply)
 
 
-def as_sent(url: str) -> tuple[str, dict[str, str]]:
+@contextmanager
+def receiver(reply: Any) -> Iterator[Callable[[memoryview], int]]:
+    """A `readinto` for the reply's body. Without TLS it waits in the kernel, and so takes the GIL only once."""
+    sock = reply.way[1].sock
+    if sys.platform != "linux" or type(sock) is not socket.socket or (reply.length or 0) < _LEAST_AWAITED:
+        yield reply.readinto
+        return
+
+    def receive(out: memoryview) -> int:
+        if head := early.readinto(out):
+            return head
+        try:
+            count = sock.recv_into(out, min(len(out), reply.length), socket.MSG_WAITALL) if reply.length else 0
+        except BlockingIOError:
+            raise TimeoutError from None
+        reply.length -= count
+        return count
+
+    early, stall = io.BytesIO(reply.read1(len(reply.peek()))), sock.gettimeout()  # What came with the headers.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(stall), int(stall % 1 * 1e6)))
+    sock.settimeout(None)
+    yield receive
+    sock.settimeout(stall)
+    if not reply.length:
+        reply.read()  # Marks its end.
+
+
+@lru_cache(1024)
+def as_sent(url: str) -> tuple[str, Mapping[str, str]]:
     """The URL with only what HTTP forbids quoted, and the header that takes the place of its `user:password@`."""
     parts = urlsplit(url)
     user, _, host = parts.netloc.rpartition("@")

@@ -23,6 +23,8 @@ from shardkit.storage.remote.requests import endpoint_of
 Bytes = NDArray[np.uint8]
 _MAX_GAP = 16 << 10  # A request costs far more than this many bytes.
 _MAX_SPAN = 8 << 20
+_LONGEST_KEPT_BACK = 4 << 20
+_NO_RANGES = Ranges(*np.empty((3, 0), np.int64))
 _by_offset = attrgetter("offset")
 _LEAST_AHEAD = 64 << 10
 _MOST_AHEAD = 8 << 20
@@ -55,7 +57,9 @@ class RemoteReader(RangeReader):
         self._ahead: defaultdict[int, list[_Fetch]] = defaultdict(list)
         """By file, in order of offset."""
         self._by_age: dict[_Fetch, None] = {}
-        self._held = self._consumed = 0
+        self._held = self._consumed = self._announced = 0
+        self._kept_back = _NO_RANGES
+        """The last ranges that `will_need` was given. The next will probably go on from them, in one request."""
         self._pending: set[Future[Bytes]] = set()
         self._closed = False
 
@@ -85,6 +89,7 @@ class RemoteReader(RangeReader):
         files, offsets, lengths = (column.tolist() for column in ranges)
         spans, requested = self._take_ahead(files, offsets, lengths), []
         try:
+            self.waits = None in spans  # More threads would not bring what has been requested any sooner.
             if None in spans:
                 lacking = np.array([number for number, span in enumerate(spans) if span is None], np.int64)
                 for span, members in self._joined(Ranges(*(column[lacking] for column in ranges))):
@@ -107,12 +112,20 @@ class RemoteReader(RangeReader):
             # Drop old requests that were never read, as after a resume. They would use up the read-ahead for good.
             while self._by_age and self._consumed - (oldest := next(iter(self._by_age))).born > self._room:
                 self._drop(oldest)
-            for span, _ in self._joined(ranges):
-                if self._held + span.length <= self._room:
-                    self._request(span)
-                    span.born, self._by_age[span] = self._consumed, None
-                    self._held += span.length
-                    insort(self._ahead[span.file], span, key=_by_offset)
+            ranges = Ranges(*map(np.concatenate, zip(self._kept_back, ranges, strict=True)))
+            self._announced = self._consumed
+            self._fetch_ahead(ranges, last=len(ranges.files) - 1)
+
+    def _fetch_ahead(self, ranges: Ranges, last: int = -1) -> None:
+        self._kept_back = _NO_RANGES
+        for span, members in self._joined(ranges):
+            if span.length < _LONGEST_KEPT_BACK and last in members:
+                self._kept_back = Ranges(*(column[members] for column in ranges))
+            elif self._held + span.length <= self._room:
+                self._request(span)
+                span.born, self._by_age[span] = self._consumed, None
+                self._held += span.length
+                insort(self._ahead[span.file], span, key=_by_offset)
 
     def may_differ_if_read_again(self, ranges: Ranges) -> bool:
         with self._lock:
@@ -162,10 +175,16 @@ class RemoteReader(RangeReader):
     def _take_ahead(self, files: list[int], offsets: list[int], lengths: list[int]) -> list[_Fetch | None]:
         """For each range, the span fetched ahead that holds it, if any. A span is let go with its last range."""
         found: list[_Fetch | None] = [None] * len(files)
-        if not self._by_age:
+        if not self._room:
             return found
         with self._lock:
             self._consumed += sum(lengths)
+            if len((kept := self._kept_back).files):
+                is_asked = not set(zip(kept.files.tolist(), kept.offsets.tolist(), strict=True)).isdisjoint(
+                    zip(files, offsets, strict=True)
+                )
+                if is_asked or self._consumed - self._announced > 4 * _MAX_SPAN:  # Nothing more is coming.
+                    self._fetch_ahead(kept)
             for number, (file, offset, length) in enumerate(zip(files, offsets, lengths, strict=True)):
                 spans = self._ahead[file]
                 at = bisect_right(spans, offset, key=_by_offset)

@@ -15,14 +15,14 @@ from typing import IO, NamedTuple
 from shardkit.errors import StorageError, storage_errors
 from shardkit.parallel.background import check_stop
 from shardkit.storage.ranges import Arrivals
-from shardkit.storage.remote.connections import Client
+from shardkit.storage.remote.connections import Client, receiver
 from shardkit.storage.store import FileStatus
 from shardkit.storage.urls import origin_of
 from shardkit.text import Notices
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
 _FIRST_STEP = 16 << 10
-_QUICK_SECONDS = 0.02
+_STEP_SECONDS = 0.1
 _PIECE = 1 << 20
 _MOST_COPIES = 128
 
@@ -52,7 +52,8 @@ class Web:
                 size = _size_in(reply, offset, len(out))
                 if size is None or (reply.status == 200 and (offset or size > len(out))):
                     raise _ignores_ranges(link.url)
-                return _fill(reply.readinto, out), size
+                with receiver(reply) as receive:
+                    return _fill(receive, out), size
         if reply.status == 416:  # Past the end, though perhaps only of the compressed bytes.
             with self._get(link, stall, "bytes=0-0") as reply:
                 if not _encoding(link, reply):
@@ -145,7 +146,8 @@ def _fill(read_into: Callable[[memoryview], int], out: memoryview) -> int:
         if not (count := read_into(out[done : done + step])):
             break
         Arrivals.latest = now = perf_counter()
-        done, step = done + count, step * 4 if now - began < _QUICK_SECONDS else max(step // 2, _FIRST_STEP)
+        done += count
+        step = max(_FIRST_STEP, min(16 * step, int(count * _STEP_SECONDS / max(now - began, 1e-9))))
     return done
 
 
