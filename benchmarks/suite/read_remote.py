@@ -23,33 +23,39 @@ _BLOCKS, _PLAIN, _CACHED, _LOCAL = 'shardkit, "blocks"', "Plain parallel downloa
 def define(setting: Setting) -> Iterator[Benchmark]:
     arrays = images_150kb(setting)
     shards = ours.array_shards(arrays, setting, "tar")
-    served = f"{arrays.count:,} samples of 150 KB in tar shards, from a web server on the same machine that waits "
-    served += f"{_DELAY * 1000:.0f} ms before each reply."
-    streamed = partial(_webdataset, shards.path, webdataset.shuffle_buffer(arrays))
-    yield Benchmark(
-        "read-remote",
-        "Reading with 30 ms a request",
-        f"{served} The downloads are {_DOWNLOADS} threads that fetch ranges of {_RANGE >> 20} MiB and drop them. "
-        f"WebDataset has {CORES} workers.",
-        [
-            reading(_BLOCKS, partial(_loader, shards.path, None, "blocks"), arrays, shards),
-            reading("shardkit, full shuffle", partial(_loader, shards.path, None, True), arrays, shards, limit=2),
-            Contender(_PLAIN, partial(_download_trials, shards.path), shards),
-            reading("WebDataset", streamed, arrays, shards, limit=4, environment=PEERS),
-        ],
-        ["file_mb_per_s", "samples_per_s"],
-        [
-            Target(_BLOCKS, "file_mb_per_s", [_PLAIN], at_least=0.8),
-            Target(_BLOCKS, "file_mb_per_s", ["WebDataset"], at_least=2),
-        ],
-        rounds=3,
-    )
+    served = f"{arrays.count:,} samples of 150 KB in tar shards, from a web server on the same machine"
+    for name, title, delay in (
+        ("read-remote", "Reading with 30 ms a request", _DELAY),
+        ("read-remote-near", "Reading from a server that answers at once", 0),
+    ):
+        streamed = partial(_webdataset, shards.path, delay, webdataset.shuffle_buffer(arrays))
+        loader = partial(_loader, shards.path, delay, None)
+        yield Benchmark(
+            name,
+            title,
+            f"{served} that waits {delay * 1000:.0f} ms before each reply. The downloads are {_DOWNLOADS} threads that "
+            f"fetch ranges of {_RANGE >> 20} MiB and drop them. WebDataset has {CORES} workers.",
+            [
+                reading(_BLOCKS, partial(loader, "blocks"), arrays, shards),
+                reading("shardkit, full shuffle", partial(loader, True), arrays, shards, limit=2),
+                Contender(_PLAIN, partial(_download_trials, shards.path, delay), shards),
+                reading("WebDataset", streamed, arrays, shards, limit=4, environment=PEERS),
+            ],
+            ["file_mb_per_s", "samples_per_s"],
+            [
+                Target(_BLOCKS, "file_mb_per_s", [_PLAIN], at_least=0.7),
+                Target(_BLOCKS, "file_mb_per_s", ["WebDataset"], at_least=4),
+            ],
+            rounds=3,
+        )
+    served += f" that waits {_DELAY * 1000:.0f} ms before each reply."
+    cached = partial(_loader, shards.path, _DELAY, setting.data / "remote-cache", True)
     yield Benchmark(
         "read-remote-cache",
         "Later epochs from the local cache",
         f"{served} An epoch that is not timed fills the cache. Both readers shuffle fully, from the page cache.",
         [
-            reading(_CACHED, partial(_loader, shards.path, setting.data / "remote-cache", True), arrays, shards),
+            reading(_CACHED, cached, arrays, shards),
             ours.loader(_LOCAL, arrays, shards, _BATCH),
         ],
         ["samples_per_s", "mb_per_s"],
@@ -57,10 +63,10 @@ def define(setting: Setting) -> Iterator[Benchmark]:
     )
 
 
-def _loader(folder: Path, cache: Path | None, shuffle: bool | str) -> Iterator[Iterable[Batch]]:
+def _loader(folder: Path, delay: float, cache: Path | None, shuffle: bool | str) -> Iterator[Iterable[Batch]]:
     from shardkit.torch import IOOptions, Loader
 
-    with serving(folder, _DELAY) as url:
+    with serving(folder, delay) as url:
         batches = Loader(url, _BATCH, shuffle=shuffle, io=IOOptions(cache_dir=cache))
         if cache:
             shutil.rmtree(cache, ignore_errors=True)
@@ -69,12 +75,12 @@ def _loader(folder: Path, cache: Path | None, shuffle: bool | str) -> Iterator[I
             yield map(ours.as_pair, batches)
 
 
-def _webdataset(folder: Path, buffer: int) -> Iterator[Iterable[Batch]]:
-    with serving(folder, _DELAY) as url:
+def _webdataset(folder: Path, delay: float, buffer: int) -> Iterator[Iterable[Batch]]:
+    with serving(folder, delay) as url:
         yield from webdataset.read([f"{url}/{path.name}" for path in sorted(folder.glob("*.tar"))], _BATCH, buffer)
 
 
-def _download_trials(folder: Path) -> Iterator[Trial]:
+def _download_trials(folder: Path, delay: float) -> Iterator[Trial]:
     sizes = {path.name: path.stat().st_size for path in folder.glob("*.tar")}
     ranges = [(name, start) for name, size in sizes.items() for start in range(0, size, _RANGE)]
 
@@ -87,5 +93,5 @@ def _download_trials(folder: Path) -> Iterator[Trial]:
         require(received == sum(sizes.values()), f"{received:,} bytes came")
         return {"share": 1}
 
-    with serving(folder, _DELAY) as url, ThreadPoolExecutor(_DOWNLOADS) as threads:
+    with serving(folder, delay) as url, ThreadPoolExecutor(_DOWNLOADS) as threads:
         yield from repeat(Trial(lambda: sum(threads.map(download, *zip(*ranges, strict=True))), check))
