@@ -29,7 +29,7 @@ from shardkit.transforms import (
     Resize,
     TrivialAugmentWide,
 )
-from shardkit.transforms.base import as_run
+from shardkit.transforms.base import as_run, segments
 from tests.transforms.test_basic import IDS, PHOTO, described, distance, image_after, rng
 
 MOVING = [
@@ -84,7 +84,7 @@ def test_a_sample_comes_out_the_same_alone_and_among_others(steps, dtype, seed):
         for width in (11, 11, 9, 14, 10)
     ]
     draws, apart = seeded_draws(seed, np.arange(5)), Compose(map(one_by_one, steps))
-    together = list(as_run(Compose(steps)).apply(samples, draws))
+    together = list(as_run(segments(Compose(steps))).apply(samples, draws))
     for slot, (sample, found, next_draw) in enumerate(zip(samples, together, draws.uniform(1), strict=True)):
         stream = rng([seed, slot])
         for name, values in apart(sample, stream).items():
@@ -123,7 +123,7 @@ def test_frames_share_a_draw_and_types_are_kept(transform, dtype):
     video = (video / 255 if np.dtype(dtype).kind == "f" else video).astype(dtype)
     video.flags.writeable = False
     copy = pickle.loads(pickle.dumps(transform))
-    assert as_run(copy)
+    assert as_run(segments(copy))
     for seed in range(6):
         together = copy({"video": video}, rng(seed))["video"]
         assert together.dtype == dtype
