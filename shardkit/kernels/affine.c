@@ -33,38 +33,54 @@ INLINE void find_places(struct places *restrict places, const double *restrict m
     (taps == 2 ? v[0] + (v[1] - v[0]) * t \
                : v[1] + t * (v[2] - v[0] + t * (2 * (v[0] - v[1]) + v[2] - v[3] + t * (v[1] - v[0] - v[2] + v[3]))))
 
-typedef float floats __attribute__((vector_size(16)));
-typedef int32_t integers __attribute__((vector_size(16)));
-
-/* Up to four channels of a pixel. */
-INLINE floats load_channels(const uint8_t *in, int count, int size) {
-    if (size == 1 && count == 3) {
-        int32_t packed = in[0] | in[1] << 8 | in[2] << 16;
-        integers all = {packed, packed, packed, packed};
-        return __builtin_convertvector(all & (integers){0xFF, 0xFF00, 0xFF0000, 0}, floats) *
-               (floats){1, 0x1p-8f, 0x1p-16f, 0};
-    }
-    floats values = {0};
-    for (int at = 0; at < count; at++) values[at] = load_value(in, at, size);
-    return values;
+/* For each of a filter's taps along one axis, the pixel that it takes, times `stride`. Edges are repeated. */
+INLINE void find_taps(int32_t found[restrict 4][RUN], const int32_t *restrict before, int count, int32_t length,
+                      int32_t stride, int taps) {
+    for (int tap = 0; tap < taps; tap++)
+        for (int at = 0; at < count; at++)
+            found[tap][at] = lower(higher(before[at] + tap + 1 - taps / 2, 0), length - 1) * stride;
 }
 
-INLINE void filter_pixel(uint8_t *out, struct pair frame, const struct places *places, int at, int64_t channels,
-                         int size, int taps) {
-    for (int64_t first = 0; first < channels; first += 4) {
-        int count = lower(channels - first, 4);
-        floats rows[4], values[4];
-        for (int down = 0; down < taps; down++) {
-            int64_t row = lower(higher(places->top[at] + down + 1 - taps / 2, 0), frame.height - 1);
-            for (int across = 0; across < taps; across++) {
-                int64_t column = lower(higher(places->left[at] + across + 1 - taps / 2, 0), frame.width - 1);
-                values[across] =
-                    load_channels(frame.in + ((row * frame.width + column) * channels + first) * size, count, size);
+/* One channel of a run. `gathered` has each tap's pixels: up to four bytes of them, or one wider value. */
+INLINE void filter_channel(uint8_t *restrict out, uint32_t gathered[restrict 16][RUN],
+                           const struct places *restrict places, int count, int shift, int size, int taps) {
+    for (int at = 0; at < count; at++) {
+        float rows[4], values[4];
+        _Pragma("GCC unroll 4") for (int down = 0; down < taps; down++) {
+            _Pragma("GCC unroll 4") for (int across = 0; across < taps; across++) {
+                uint32_t bits = gathered[down * taps + across][at];
+                if (size == 4) memcpy(&values[across], &bits, 4);
+                else values[across] = (int32_t)(size == 1 ? bits >> shift & 255 : bits);
             }
             rows[down] = BETWEEN(values, places->across[at], taps);
         }
-        floats result = BETWEEN(rows, places->down[at], taps);
-        for (int channel = 0; channel < count; channel++) store_value(out, first + channel, size, result[channel]);
+        store_value(out, at, size, BETWEEN(rows, places->down[at], taps));
+    }
+}
+
+/* Gathers and filters in separate loops, so that the arithmetic runs on vectors. RGB bytes are gathered together. */
+INLINE void filter_run(uint8_t *out, struct pair frame, const struct places *places, int count, int64_t channels,
+                       int size, int taps) {
+    int32_t rows[4][RUN], columns[4][RUN];
+    uint32_t gathered[16][RUN];
+    union { uint16_t halves[RUN]; float floats[RUN]; } filtered[3];
+    int together = channels == 3 && size == 1 ? 3 : 1;
+    find_taps(rows, places->top, count, frame.height, frame.width, taps);
+    find_taps(columns, places->left, count, frame.width, 1, taps);
+    for (int64_t first = 0; first < channels; first += together) {
+        for (int tap = 0; tap < taps * taps; tap++)
+            for (int at = 0; at < count; at++) {
+                int64_t pixel = rows[tap / taps][at] + columns[tap % taps][at];
+                const uint8_t *in = frame.in + (pixel * channels + first) * size;
+                if (size == 4) memcpy(&gathered[tap][at], in, 4);
+                else if (size == 2) gathered[tap][at] = *(const uint16_t *)in;
+                else gathered[tap][at] = together == 3 ? (uint16_t)(in[0] | in[1] << 8) | in[2] << 16 : in[0];
+            }
+        for (int channel = 0; channel < together; channel++)
+            filter_channel((uint8_t *)&filtered[channel], gathered, places, count, 8 * channel, size, taps);
+        for (int at = 0; at < count; at++)
+            for (int channel = 0; channel < together; channel++)
+                memcpy(out + (at * channels + first + channel) * size, (uint8_t *)&filtered[channel] + at * size, size);
     }
 }
 
@@ -77,23 +93,28 @@ INLINE void move_frame(struct pair frame, const double *matrix, const uint8_t *f
         for (int first = 0; first < frame.width; first += RUN) {
             int count = lower(frame.width - first, RUN);
             find_places(&places, matrix, frame, row, first, count, taps);
+            if (taps > 1) filter_run(out, frame, &places, count, channels, size, taps);
             for (int at = 0; at < count; at++, out += pixel)
                 if (places.under[at] < 0) memcpy(out, fill, pixel);
                 else if (taps == 1) memcpy(out, frame.in + places.under[at] * pixel, pixel);
-                else filter_pixel(out, frame, &places, at, channels, size, taps);
         }
+}
+
+INLINE void filter_frame(struct pair frame, const double *matrix, const uint8_t *fill, int taps) {
+    if (frame.size == 1 && frame.channels == 3) move_frame(frame, matrix, fill, 3, 1, taps);
+    else if (frame.size == 1) move_frame(frame, matrix, fill, frame.channels, 1, taps);
+    else if (frame.size == 2) move_frame(frame, matrix, fill, frame.channels, 2, taps);
+    else move_frame(frame, matrix, fill, frame.channels, 4, taps);
 }
 
 /* The common cases are compiled with their numbers known. */
 INLINE void move_any(struct pair frame, const double *matrix, const uint8_t *fill, int taps) {
-    bool is_rgb = frame.channels == 3 && frame.size == 1, is_grey = frame.channels == 1 && frame.size == 1;
-    if (is_rgb && taps == 1) move_frame(frame, matrix, fill, 3, 1, 1);
-    else if (is_rgb && taps == 2) move_frame(frame, matrix, fill, 3, 1, 2);
-    else if (is_rgb) move_frame(frame, matrix, fill, 3, 1, 4);
-    else if (is_grey && taps == 1) move_frame(frame, matrix, fill, 1, 1, 1);
-    else if (taps == 1) move_frame(frame, matrix, fill, frame.channels, frame.size, 1);
-    else if (taps == 2) move_frame(frame, matrix, fill, frame.channels, frame.size, 2);
-    else move_frame(frame, matrix, fill, frame.channels, frame.size, 4);
+    int64_t pixel = frame.channels * frame.size;
+    if (taps == 2) filter_frame(frame, matrix, fill, 2);
+    else if (taps == 4) filter_frame(frame, matrix, fill, 4);
+    else if (pixel == 3) move_frame(frame, matrix, fill, 3, 1, 1);
+    else if (pixel == 1) move_frame(frame, matrix, fill, 1, 1, 1);
+    else move_frame(frame, matrix, fill, pixel, 1, 1);
 }
 
 AVX2 static void move_with_vectors(struct pair frame, const double *matrix, const uint8_t *fill, int taps) {

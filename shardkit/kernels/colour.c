@@ -49,11 +49,12 @@ INLINE void turn_hue(PLANES, int64_t count, int32_t shift) {
         int32_t top = higher(higher(r, g), b), chroma = top - lower(lower(r, g), b);
         int32_t sector = r == top ? 0 : g == top ? 2 : 4;
         int32_t ahead = r == top ? b : g == top ? r : g, behind = r == top ? g : g == top ? b : r;
-        float range = higher(chroma, 1);
-        float sixths = (double)sector + (top - ahead) / range - (top - behind) / range;
-        float turns = sixths / 6.0 + (sixths < 0 ? 1 : 0);
+        /* With one division for Pillow's three. The tests hold it to the twin for every colour. */
+        float middle = (float)(top - higher(ahead, behind)) / higher(chroma, 1);
+        float sixths = (float)(sector + (ahead < behind ? 1 : -1)) - (ahead < behind ? middle : -middle);
+        float turns = sixths * (1 / 6.0) + (sixths < 0 ? 1 : 0);
         int32_t hue = 6 * (((int32_t)(turns * 255.0) + shift) & 255);
-        int32_t saturation = (double)((float)chroma / higher(top, 1)) * 255.0;
+        int32_t saturation = (float)chroma / higher(top, 1) * 255.0;
         float depth = top * saturation * (1.0f / (255 * 255));
         red[at] = from_hue(hue + 5 * 255, top, depth);
         green[at] = from_hue(hue + 3 * 255, top, depth);

@@ -37,6 +37,18 @@ def test_colour_equals_its_twin(sizes, channels, steps, by_frame, seed):
     np.testing.assert_array_equal(source.values, expected.values)
 
 
+def test_hue_equals_its_twin_for_every_kind_of_colour():
+    """A hue depends on the two channels' distances from the highest, and a saturation on the highest and lowest."""
+    first, second = np.indices((256, 256), np.uint8)
+    kinds = [np.full_like(first, 255), first, second], [first, second, second]
+    pixels = np.stack([np.roll(np.stack(kind, -1), turn, -1) for kind in kinds for turn in range(3)])
+    steps, found, expected = np.array([[(3, 0.1)]], STEP), Images.of(pixels.copy()), Images.of(pixels)
+    colour(found, steps, found, by_frame=True)
+    with patch("shardkit.kernels.compiled", None):
+        colour(expected, steps, expected, by_frame=True)
+    np.testing.assert_array_equal(found.values, expected.values)
+
+
 def by_pillow(image, change, amount):
     if change != "hue":
         return getattr(ImageEnhance, {"saturation": "Color"}.get(change, change.title()))(image).enhance(amount)
