@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -45,6 +45,7 @@ T = TypeVar("T")
 _OWN_LIST = re.compile(rb'"(images|annotations|categories|licenses)"\s*:\s*\[')
 _DIGIT = re.compile(rb"[0-9]")
 _NAMES_TRIED = 16
+_SEGMENTATION: Any = RunLengths | list[list[float] | float] | None
 
 
 class _File(msgspec.Struct):
@@ -91,7 +92,7 @@ class _Object(msgspec.Struct):
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
 
     def outline(self) -> Outline:
-        parts = _parse(self.segmentation, RunLengths | list[list[float] | float] | None) or []
+        parts = _parse(self.segmentation, _SEGMENTATION) or []
         if isinstance(parts, RunLengths):
             return parts
         flat = [part for part in parts if isinstance(part, float)]  # Some tools leave out the list around one polygon.

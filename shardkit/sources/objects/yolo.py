@@ -115,7 +115,7 @@ class _Labels(Annotation):
 
 def _keypoints(points: NDArray[np.float64], scale: NDArray[Any]) -> NDArray[np.float64]:
     """x, y and visibility. Where a file gives no visibility, a negative coordinate marks a missing point."""
-    visibility = points[:, 2] if points.shape[1] == 3 else (points >= 0).all(axis=1) * _VISIBLE
+    visibility: NDArray[Any] = points[:, 2] if points.shape[1] == 3 else np.where(points.min(1) < 0, 0, _VISIBLE)
     return np.column_stack([np.where(visibility[:, None] > 0, points[:, :2] * scale, 0), visibility])
 
 
@@ -149,7 +149,7 @@ def list_yaml(listing: Listing, path: str, options: SourceOptions, kinds: Kinds)
     config = read_yaml(path)
     if not (config.keys() & set(_SPLITS) and config.keys() & {"names", "nc"}):
         raise DataError(f"{path}: it is not YOLO's data.yaml, which has names and train or val. Give that file.")
-    reader, splits = _Reader(listing, _names_in(config, path, options), options, kinds), {}
+    reader, splits = _Reader(listing, _names_in(config, path, options), options, kinds), dict[str, list[Entry]]()
     if shape := config.get("kpt_shape"):
         if not (match := re.fullmatch(r"([1-9][0-9]{0,3}) ([23])", " ".join(map(str, shape)))):
             raise DataError(f"{path}: kpt_shape is {shape}. Give the number of points, and 2 or 3, as in [17, 3].")
