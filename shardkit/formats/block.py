@@ -43,7 +43,8 @@ class Payloads(NamedTuple):
             return json_object(**note) if note else []
         note["original_size"], key = [for_each_shape(self.original_sizes, _json_bytes)], role_of(field).measure or ""
         if isinstance(self.measured, np.ndarray):
-            return json_object(**note, **{key: [json_texts(self.measured)]})
+            note[key] = [json_texts(self.measured)]
+            return json_object(**note)
         *pieces, end = json_object(**note)
         texts = [b',"%b":%b' % (key.encode(), _json_bytes(run.tolist())) if len(run) else b"" for run in self.measured]
         return [*pieces, joined(texts), end]

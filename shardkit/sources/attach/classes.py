@@ -64,7 +64,7 @@ def check_ids(listing: Listing, name: str, column: Column, origin: Callable[[int
 
 
 def _is_id(cell: Any, classes: list[str]) -> bool:
-    return isinstance(cell, int | np.integer) and _UNLABELLED <= cell < len(classes)
+    return isinstance(cell, int | np.integer) and _UNLABELLED <= int(cell) < len(classes)
 
 
 def _by_name(listing: Listing, table: Table, names: list[str | None], is_whole: bool) -> list[int | None]:

@@ -51,7 +51,7 @@ def samples_of(dataset: Dataset, max_bytes: int) -> Samples:
     origins = Origins(names, [file.path for _, file in shards], shard_numbers[order])
     starts = {start for stored in dataset.locator.shard_sets for start in stored.manifest.file_starts}
     rows = rows if (np.diff(rows) > 0).all() else np.arange(len(rows))
-    stated = {name: own for name, ref in fields.items() if (own := ref.column.declared()) and own.role}
+    stated = {name: known for name, ref in fields.items() if (known := ref.column.declared()) and known.role}
     return Samples(Values(names), origins, fields, rows, declared=stated, file_starts=sorted(starts))
 
 
@@ -141,7 +141,7 @@ class _Viewed(Column):
     def declared(self) -> Field:
         """Encoding a lossy field's pieces would change them again, so they are raw, as are those of original files."""
         field, codec = self.field, codec_of(self.field)
-        shape = (None,) * len(field.shape)
+        shape: tuple[int | None, ...] = (None,) * len(field.shape)
         if not field.is_grid:
             return Field(field.name, field.kind, field.dtype, shape, role=field.role)
         if field.spatial_axes > _MOST_AXES:
