@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -337,5 +338,7 @@ def _replace_labels(listing: Listing, columns: Mapping[str, Column], ids: Mappin
         if column.is_costly:
             label = samples.fields["label"]._replace(convert=to_id)
         else:
-            label = Ref(Values(list(map(to_id, column.values())), _CLASS_ID))
+            values = column.values()
+            convert = cache(to_id.__call__) if set(map(type, values)) <= {int, str} else to_id  # Few of them differ.
+            label = Ref(Values(list(map(convert, values)), _CLASS_ID))
         samples.fields["label"] = label
