@@ -187,12 +187,12 @@ class Samples:
             column.close()
 
     def finished(self) -> "Samples":
-        """These samples with `declared` and `examples` filled in, and without the fields that none of them has."""
+        """These samples with `declared` and `examples` filled in, less undeclared fields that none of them has."""
         fields, declared, examples = {}, {}, set(self.examples)
         for name, ref in self.fields.items():
             present = ref.column.present()
             if present is not None:
-                if not present.any():
+                if not (present.any() or (name in self.declared and self.declared[name].optional)):
                     continue
                 examples.add(int(present.argmax()))
             fields[name] = ref

@@ -184,6 +184,14 @@ def test_optional_fields_stay_optional(tmp_path):
     np.testing.assert_equal(list(shardkit.open(tmp_path / "b")), list(view))
 
 
+def test_a_selection_keeps_a_field_that_none_of_its_samples_has(tmp_path):
+    extras = {"mask": pixels_of(0)[..., 0], "points": np.ones((1, 2)), "x": np.ones(2), "label": 1, "note": "a"}
+    convert([{"image": pixels_of(0), **extras}, {"image": pixels_of(1)}], tmp_path / "a", points="points", encode="png")
+    convert(view := shardkit.open(tmp_path / "a").select([1]), tmp_path / "b")
+    np.testing.assert_equal(list(shardkit.concat([tmp_path / "b", view])), [view[0]] * 2)
+    assert shardkit.open(tmp_path / "b").fields["mask"].role == "mask"
+
+
 def test_normalised_pixels_are_not_normalised_again(tmp_path, photos):
     convert(photos, tmp_path / "a", normalize="imagenet")
     with pytest.raises(UsageError, match="already normalised"):

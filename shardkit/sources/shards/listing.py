@@ -189,6 +189,8 @@ def list_opened(dataset: Dataset, options: SourceOptions) -> Listing:
     found.splits[""], found.is_opened = _dataset_samples(dataset, found, options), True
     if not isinstance(dataset, StoredDataset):
         found.digest.add_text(dataset.locator.identity)
+        optional = {name: field for name, field in dataset.fields.items() if field.optional}
+        found.splits[""].declared = {**found.splits[""].declared, **optional}  # Kept even if no chosen sample has them.
     for column in found.splits[""].columns():
         if isinstance(column, StoredColumn) and column.source_axes:
             column.source_axes = column.field.axes  # Those of the arrays that the program gets from it.
