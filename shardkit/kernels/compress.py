@@ -78,7 +78,7 @@ def _decompress_at_once(parts: Spans, targets: Spans) -> None:
     if frames[:, 1].min() <= 0:
         raise ValueError("a part has no frame")
     expanded = zstandard.ZstdDecompressor().multi_decompress_to_buffer(
-        zstandard.BufferWithSegments(parts.data.data, frames.tobytes()),  # type: ignore[arg-type]
+        zstandard.BufferWithSegments(parts.data.data, frames.tobytes()),
         targets.lengths.tobytes(),
     )
     kernels.compiled.unshuffle(expanded, widths, targets.data, np.ascontiguousarray(targets.starts))
