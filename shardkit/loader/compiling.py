@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ from shardkit.transforms.strong.erasing import normalized_later
 from shardkit.transforms.views import Program, as_program
 
 _ALIGNMENT = 64
+_Entry = TypeVar("_Entry")
 Outputs = dict[str, tuple[list[TransformPlan], str]]
 """For each field that a transform makes, the plans that it goes through and the stored field that it is made of."""
 
@@ -85,10 +86,8 @@ class _CompiledPlan(ReadPlan):
         used = {name for _, name in outputs.values()}
         names = {name: name for name in stored.fields if name in outputs or name not in used}
         names |= {key: name for key, (_, name) in outputs.items()}
-        self.reads, self.present, shapes = (
-            {key: table[name] for key, name in names.items() if name in table}
-            for table in (stored.reads, stored.present, stored._sizes.shapes)
-        )
+        self.reads, self.present = _renamed(stored.reads, names), _renamed(stored.present, names)
+        shapes = _renamed(stored._sizes.shapes, names)
         fields = {key: stored.fields[name] for key, name in names.items()}
         for key, (plans, name) in outputs.items():
             if layer := plans[-1].layers.get(name):
@@ -162,6 +161,10 @@ class _CompiledPlan(ReadPlan):
             each = plan.coordinates.move_each(name, each, rows.start)
         for row, moved in zip(out, each, strict=True):
             row[: len(moved)] = moved
+
+
+def _renamed(table: Mapping[str, _Entry], names: Mapping[str, str]) -> dict[str, _Entry]:
+    return {key: table[name] for key, name in names.items() if name in table}
 
 
 def _common_shape(stored: Field, layer: Layer, shapes: NDArray[np.int64]) -> tuple[int | None, ...]:

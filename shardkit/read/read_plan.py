@@ -161,7 +161,7 @@ class ReadPlan:
                 if not is_array:
                     sizes.listed[own] += reads.stored_bytes
                 if not (is_array and reads.is_verbatim):
-                    sizes.staged[own] += reads.stored_bytes
+                    sizes.staged[own] += reads.staged_bytes
         return sizes
 
     def _gather(self, parts: Sequence[Any]) -> Any:

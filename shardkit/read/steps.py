@@ -126,6 +126,7 @@ class StackedReads:
         )
         self._length, self.present = selection.steps.shape[1], selection.present(field.name)
         self.stored_bytes = rows.stored_bytes.reshape(selection.steps.shape).sum(axis=1)
+        self.staged_bytes = rows.staged_bytes.reshape(selection.steps.shape).sum(axis=1)
         shapes = rows.shapes.reshape(*selection.steps.shape, rows.shapes.shape[1])
         if (differing := (shapes != shapes[:, :1]).any(axis=(1, 2)) & self.present).any():
             raise UsageError(
