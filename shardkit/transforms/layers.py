@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shardkit.errors import UsageError
 from shardkit.formats.roles import BESIDE_BOXES, BOXES, IMAGE, NO_ROLE, PER_BOX, ROLES, Role
 from shardkit.formats.schema import Field, role_of
+from shardkit.read.objects import leading_boxes
 from shardkit.storage.ranges import Int64s
 
 Array = NDArray[Any]
@@ -88,10 +89,10 @@ def roles_in(sample: Mapping[str, Any]) -> dict[str, Role]:
         role = role_in(fields, name)
         if value is not None and (name in fields or not role.is_of_objects or _has_shape_of(role, value)):
             roles[name] = role
-    if roles.get(BOXES.name) is BOXES:
+    if (boxes := leading_boxes(roles)) is not None:
         for name in (*BESIDE_BOXES, "labels"):  # torchvision's detectors take `labels`.
             if roles.get(name) is NO_ROLE and name not in fields and np.iterable(rows := sample[name]):
-                roles[name] = PER_BOX if name != "labels" or len(rows) == len(sample[BOXES.name]) else NO_ROLE
+                roles[name] = PER_BOX if name != "labels" or len(rows) == len(sample[boxes]) else NO_ROLE
     return roles
 
 

@@ -27,6 +27,7 @@ from shardkit.write.tasks import LEFT_OUT, SampleTask, Skip, load_samples, memor
 
 _MOST_MEASURED = 2000
 _PROBES = 16
+_MOST_SEARCHED = 2000  # For a sample that has objects.
 _MOST_MEASURED_PER_TASK = 50
 _ENOUGH_BYTES = 32 << 20  # Large samples are slow to load, so fewer of them are looked at.
 _OPENING_FRAMES = 3
@@ -83,10 +84,28 @@ def recipe_for(request: Request, split: Samples, like: Recipe | None) -> Recipe:
         if like is not None and fault is None:
             return like
         raise nothing_to_write(fault)
+    recipe = _with_row_types(request, split, recipe, like)
     CONTAINERS[request.options.job.format].check_fields(recipe.fields)
     for notice in recipe.notices:
         request.notices.add(notice)
     return measure_recipe(request, split, recipe)
+
+
+def _with_row_types(request: Request, split: Samples, recipe: Recipe, like: Recipe | None) -> Recipe:
+    """The recipe with types for its per-box fields from further samples, if those looked at have no objects."""
+    count = min(len(split), _MOST_SEARCHED) if recipe.untyped else 0
+    numbers = draw(len(split), count, request.options.source.seed) if count else []
+    for start in range(0, count, _PROBES):
+        task = _InferTask(split.take(np.asarray(numbers[start : start + _PROBES])), request.settings, like, _PROBES)
+        [later] = request.run([task])
+        if isinstance(later, Recipe):
+            waiting = set(recipe.untyped) - set(later.untyped)
+            typed = {field.name: field for field in later.fields if field.name in waiting}
+            fields = tuple(typed.get(field.name, field) for field in recipe.fields)
+            recipe = replace(recipe, fields=fields, untyped=tuple(set(recipe.untyped) - typed.keys()))
+        if not recipe.untyped:
+            break
+    return recipe
 
 
 def measure_recipe(request: Request, split: Samples, recipe: Recipe) -> Recipe:

@@ -34,6 +34,7 @@ from shardkit.storage.store import LOCK, Store
 from shardkit.text import Notices
 from shardkit.transforms.base import BuiltIn, Compose
 from shardkit.write.recipe.assign import is_mask
+from shardkit.write.recipe.for_transform import bring_to_pixels, mark_in_pixels
 from shardkit.write.recipe.kept import left_alone, snapshot
 from shardkit.write.recipe.recipe import codec_versions
 from shardkit.write.recipe.scans import on_one_grid
@@ -289,6 +290,8 @@ def _transformed(sample: SourceSample, task: SampleTask[Any], name: str, row: in
     stated = {key: field for key, field in task.samples.declared.items() if field.role and key in values}
     decoded = Sample(values, _fields_by_role(values, settings.pixels) | stated, Origin(name, row, is_converting=True))
     before = snapshot(sample, values, settings.pixels)
+    checked_in = origin if isinstance(transform, Compose | BuiltIn) else None
+    in_pixels = bring_to_pixels(decoded, sample, settings.pixels, task.samples.declared, checked_in)
     try:
         if isinstance(transform, Compose | BuiltIn):
             result = transform(decoded, np.random.default_rng([settings.seed, row]))
@@ -306,7 +309,7 @@ def _transformed(sample: SourceSample, task: SampleTask[Any], name: str, row: in
             "leave the sample out."
         )
     stored = {key: sample[key] for key in left_alone(result, before)}
-    return with_pictures_marked(dict(result), sample, origin) | stored
+    return mark_in_pixels(with_pictures_marked(dict(result), sample, origin) | stored, in_pixels)
 
 
 def _fields_by_role(sample: SourceSample, options: PixelOptions) -> dict[str, Field]:

@@ -8,12 +8,23 @@ from shardkit import Loader
 from shardkit.errors import UsageError
 from shardkit.loader.options import IOOptions
 from shardkit.read.read_plan import ReadPlan
-from shardkit.transforms import CenterCrop, ColorJitter, Compose, RandomCrop, RandomFlip, RandomRot90, Resize
+from shardkit.transforms import (
+    CenterCrop,
+    ColorJitter,
+    Compose,
+    RandomAffine,
+    RandomApply,
+    RandomCrop,
+    RandomFlip,
+    RandomRot90,
+    Resize,
+)
 from tests.objects import COUNTS, PER_BOX, assert_matches_its_image, converted, rows_of, sample_with, samples
 
 RECIPES = {
     "crop": [RandomCrop(12, padding=4, mask_fill=255), RandomFlip(axes="hw")],
     "cut, then padded again": [CenterCrop(8), CenterCrop((24, 32))],
+    "shifted": [RandomApply([RandomAffine(0, translate=(0.5, 0.5)), RandomCrop((24, 32), padding=16)], 0.8)],
     "resize and turn": [Resize((48, 64), "nearest"), RandomCrop(20), RandomRot90(), ColorJitter(0.1)],
 }
 OBJECTS = sum(COUNTS)

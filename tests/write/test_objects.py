@@ -12,6 +12,7 @@ import shardkit
 from shardkit.errors import BadSampleError, UsageError
 from shardkit.formats.manifest import MANIFEST
 from shardkit.tools.drawing import PANEL, color_of
+from shardkit.transforms import CenterCrop, Compose, RandomFlip
 from tests.cli.running import run
 from tests.objects import COUNTS, ROLES, assert_matches_its_image, converted, sample_with, samples
 
@@ -42,22 +43,31 @@ def version(out):
         ({"crop": 8, "format": "tfrecord"}, True),
         ({"resize": 48, "crop": (16, 80), "interpolation": "nearest", "encode": "png"}, True),
         ({"pad": 16, "interpolation": "nearest", "tile": 8}, False),
+        ({"transform": Compose([CenterCrop(8), RandomFlip()])}, True),
+        ({"transform": lambda sample: CenterCrop(8)(sample, np.random.default_rng(0))}, True),
     ],
 )
 def test_objects_follow_a_conversion_and_a_second_one(options, drops, tmp_path):
     count = sum(map(assert_matches_its_image, converted(tmp_path / "out", **options)))
     assert 0 < count < sum(COUNTS) if drops else count == sum(COUNTS)
-    assert sum(map(assert_matches_its_image, converted(tmp_path / "again", tmp_path / "out", crop=64))) == count
+    for name, again in {"cropped": {"crop": 64}, "flipped": {"transform": RandomFlip(1)}}.items():
+        assert sum(map(assert_matches_its_image, converted(tmp_path / name, tmp_path / "out", **again))) == count
     assert run("verify", tmp_path / "out").status == 0 and version(tmp_path / "out") == 2
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_corners_once(form, tmp_path):
-    source = with_boxes([FORMS[form]])
+    source, seen = with_boxes([FORMS[form]]), []
+
+    def watch(sample):
+        seen.append(sample["bbox"].tolist())
+        return sample
+
     first = converted(tmp_path / "out", source, boxes=form)
-    others = [converted(tmp_path / f"like{n}", each, like=first.path) for n, each in enumerate([source, first.path])]
+    others = [converted(tmp_path / "watched", source, boxes=form, transform=watch)]
+    others += [converted(tmp_path / f"like{n}", each, like=first.path) for n, each in enumerate([source, first.path])]
     others += [converted(tmp_path / "out", source * 2, append=True)]
-    assert [dataset[-1]["bbox"].tolist() for dataset in (first, *others)] == [CORNERS] * 4
+    assert [dataset[-1]["bbox"].tolist() for dataset in (first, *others)] + seen[:1] == [CORNERS] * 6
 
 
 def test_relative_points_become_pixels(tmp_path):
@@ -114,7 +124,7 @@ def test_boxes_refer_to_the_upright_image(options, tmp_path):
 
 
 def test_types_come_from_samples_that_have_objects(tmp_path):
-    source = [sample_with(0, 0)] * 40 + [sample_with(2, 1)]
+    source = [sample_with(0, 0)] * 40 + [sample_with(2, 1)] + [sample_with(0, 0)] * 60
     dataset = converted(tmp_path / "out", source, **ROLES)
     described = [dataset.fields[name].describe() for name in ("box_labels", "area", "tags", "joints")]
     assert described == ["int64 (?)", "float64 (?)", "json", "float32 (?, 2, 3)"]
@@ -159,6 +169,17 @@ def test_the_advice_on_a_wrong_form_includes_the_right_one(form, tmp_path):
     with pytest.raises(BadSampleError, match="another form") as caught:
         converted(tmp_path / "out", with_boxes([FORMS[form]]), boxes="bbox")
     assert form in re.findall(r"--boxes ([\w:]+)", str(caught.value))
+    assert converted(tmp_path / "out", with_boxes([FORMS[form]]), boxes=form)[0]["bbox"].tolist() == CORNERS
+
+
+def test_a_function_may_correct_boxes_that_built_in_transforms_refuse(tmp_path):
+    source = with_boxes([[40, 10, 500, 10]], box_labels=[1])
+    with pytest.raises(BadSampleError, match="far outside"):
+        converted(tmp_path / "out", source, boxes="bbox:xywh", transform=RandomFlip(1))
+    clipping = {"boxes": "bbox:xywh", "transform": lambda sample: {**sample, "bbox": sample["bbox"].clip(0, 60)}}
+    assert converted(tmp_path / "clipped", source, **clipping)[0]["bbox"].tolist() == CORNERS
+    source = with_boxes([[0, 0, 5, 5], *CORNERS], box_labels=[1, 2])
+    assert converted(tmp_path / "cut", source, boxes="bbox", transform=CenterCrop(20))[0]["box_labels"].tolist() == [2]
 
 
 def test_skipping_many_inverted_boxes_gets_a_notice(tmp_path):
