@@ -13,7 +13,7 @@ struct places {
 INLINE void find_places(struct places *restrict places, const double *restrict matrix, struct pair frame, int row,
                         int first, int count, int taps) {
     double x_start = matrix[1] * (row + 0.5) + matrix[2], y_start = matrix[4] * (row + 0.5) + matrix[5];
-    double width = frame.width, height = frame.height;
+    double width = frame.width, height = frame.height, xs[RUN], ys[RUN];
     for (int at = 0; at < count; at++) {
         double x = matrix[0] * (first + at + 0.5) + x_start, y = matrix[3] * (first + at + 0.5) + y_start;
         /* Whatever lies outside, NaN too, comes to lie just outside, where it fits an integer. */
@@ -21,10 +21,12 @@ INLINE void find_places(struct places *restrict places, const double *restrict m
         x = x < width ? x : -1, y = y < height ? y : -1;
         int32_t column = x, line = y;
         places->under[at] = (line * (int32_t)frame.width + column) | (column | line) >> 31;
-        if (taps == 1) continue;
-        int32_t right = x + 0.5, bottom = y + 0.5;
-        places->left[at] = right - 1, places->across[at] = x + 0.5 - right;
-        places->top[at] = bottom - 1, places->down[at] = y + 0.5 - bottom;
+        xs[at] = x, ys[at] = y;
+    }
+    for (int at = 0; taps > 1 && at < count; at++) { /* In one loop with the choices above, GCC makes no vectors. */
+        int32_t right = xs[at] + 0.5, bottom = ys[at] + 0.5;
+        places->left[at] = right - 1, places->across[at] = xs[at] + 0.5 - right;
+        places->top[at] = bottom - 1, places->down[at] = ys[at] + 0.5 - bottom;
     }
 }
 
