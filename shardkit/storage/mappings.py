@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from shardkit import kernels
+from shardkit.storage.buffers import BufferPool
 
 _MOST_MAPPED = 30_000  # Half of what Linux allows a process by default.
 
@@ -28,6 +29,8 @@ class Mappings:
 
     def __init__(self) -> None:
         self._by_path: dict[str, MappedFile] = {}
+        self.buffers = BufferPool()
+        """What remote files are received into, kept for the same reason."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mappings, ()

@@ -64,6 +64,7 @@ class Client:
 def receiver(reply: Any) -> Iterator[Callable[[memoryview], int]]:
     """A `readinto` for the reply's body. Without TLS it waits in the kernel, and so takes the GIL only once."""
     sock = reply.way[1].sock
+    stall: float = sock and sock.gettimeout()
     if sys.platform != "linux" or type(sock) is not socket.socket or (reply.length or 0) < _LEAST_AWAITED:
         yield reply.readinto
         return
@@ -78,7 +79,7 @@ def receiver(reply: Any) -> Iterator[Callable[[memoryview], int]]:
         reply.length -= count
         return count
 
-    early, stall = io.BytesIO(reply.read1(len(reply.peek()))), sock.gettimeout()  # What came with the headers.
+    early = io.BytesIO(reply.read1(len(reply.peek())))  # What came with the headers.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(stall), int(stall % 1 * 1e6)))
     sock.settimeout(None)
     yield receive

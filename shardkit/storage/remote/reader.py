@@ -1,6 +1,7 @@
 """Ranges of remote files: joined where they lie close, requested together, and fetched ahead into memory."""
 
 import io
+import sys
 import threading
 from bisect import bisect_right, insort
 from collections import defaultdict
@@ -51,7 +52,7 @@ class RemoteReader(RangeReader):
         self._url_of, self._sizes, self._timeout = url_of, sizes, hints.timeout
         self._max_gap, self._room = _MAX_GAP if hints.read_gaps else 0, hints.read_ahead
         self.checks_for_free = kernels.compiled is not None
-        self._buffers = BufferPool()
+        self._buffers = hints.mappings.buffers if hints.mappings else BufferPool()
         self._buffers.limit = max(hints.read_ahead, 4 * _MAX_SPAN if hints.long_lived else 0)
         self._lock = threading.RLock()
         self._ahead: defaultdict[int, list[_Fetch]] = defaultdict(list)
@@ -167,7 +168,9 @@ class RemoteReader(RangeReader):
     def _joined(self, ranges: Ranges) -> Iterator[tuple[_Fetch, Int64s]]:
         if not len(ranges.files):
             return
-        spans = join_ranges(ranges, self._max_gap, _MAX_SPAN)
+        spans = join_ranges(ranges, self._max_gap, sys.maxsize)
+        if spans.ranges.lengths.max() > _MAX_SPAN:  # Only then, since it cuts short runs too.
+            spans = join_ranges(ranges, self._max_gap, _MAX_SPAN)
         columns = (*spans.ranges, spans.bounds[:-1], spans.bounds[1:])
         for file, offset, length, first, stop in zip(*(column.tolist() for column in columns), strict=True):
             yield _Fetch(file, offset, length, stop - first), spans.order[first:stop]
