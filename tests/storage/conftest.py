@@ -1,9 +1,19 @@
 import os
+import ssl
 
 import pytest
+import trustme
 
 from shardkit.storage.remote import requests
 from tests.loopback import be_impatient
+
+
+@pytest.fixture
+def tls(tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    return context
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Servers on loopback that behave as real services and networks do."""
 
+import io
 import select
 import socket
 import threading
@@ -41,9 +42,22 @@ def ranged(request, data, **headers):
     return 206, {**headers, "Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(data)}"}, part
 
 
+def unchunked(stream):
+    body = b""
+    while size := int(stream.readline(), 16):
+        body += stream.read(size + 2)[:-2]
+    while stream.readline().strip():
+        pass
+    return body
+
+
 class _ScriptedHandler(QuietHandler):
     def respond(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.headers["Transfer-Encoding"] == "chunked":
+            body = unchunked(self.rfile)
+        if self.headers["Content-Encoding"] == "aws-chunked":
+            body = unchunked(io.BytesIO(body))
         self.server.seen.append(request := Request(self.command, self.path, self.headers, body))
         status, headers, body = self.server.answer(request)
         self.send_response_only(status)

@@ -83,6 +83,14 @@ def test_parts_have_one_size_and_only_one_that_fails_is_sent_again(s3, monkeypat
     assert pauses[:2] == [200, 1000]
 
 
+def test_s3_over_tls_with_an_authority_that_only_botocore_knows(s3, tls, tmp_path, monkeypatch):
+    with Scripted(s3.answer, tls) as server:
+        point_clients_at(server.url, monkeypatch)
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "authority.pem"))
+        publish("s3://bucket")
+        assert s3.content == open_store("s3://bucket").read("file") == DATA
+
+
 def test_reads_go_by_signed_links_and_else_through_the_backend(s3):
     store = open_store("s3://bucket")
     assert store.read("file") == b"data"

@@ -2,7 +2,6 @@
 
 import gzip
 import random
-import ssl
 import zlib
 from base64 import b64encode
 from functools import partial
@@ -10,7 +9,6 @@ from urllib.parse import urlsplit
 
 import fsspec
 import pytest
-import trustme
 
 import shardkit
 from shardkit.storage import store_for
@@ -40,14 +38,6 @@ def client(request, monkeypatch):
     if request.param == "fsspec's client":
         monkeypatch.setitem(fsspec.config.conf, "http", {"cookies": {"licence": "read"}})
     return request.param
-
-
-@pytest.fixture
-def tls(tmp_path):
-    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
-    return context
 
 
 def test_a_signed_url_is_sent_as_it_was_given_also_after_a_redirect(client):

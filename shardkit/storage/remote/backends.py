@@ -3,11 +3,12 @@
 import asyncio
 import ctypes
 import os
+import threading
 import urllib.request
 import weakref
 from collections.abc import Callable
 from concurrent.futures import wait
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from importlib import import_module
 from time import monotonic
 from typing import Any
@@ -45,11 +46,23 @@ class Backend:
             self._settings |= fsspec.config.conf.get(scheme, {})
         groups = (self._settings.get(f"{name}_kwargs") or {} for name in ("client", "config", "session"))
         self._is_plain = set(self._settings).union(*groups) <= _PLAIN_SETTINGS
+        self._opening = threading.RLock()
+        self._opened: dict[str, Any] = {}
         self._threads = Background(4 * MOST_AT_ONCE)  # A call that stalls keeps its thread.
         self._signed = lru_cache(4096)(self._sign)
 
-    @cached_property
+    @property
     def system(self) -> Any:
+        return self._once(self._open_system)
+
+    def _once(self, make: Callable[[], Any]) -> Any:
+        """Not `cached_property`, which either has no lock or one that a fork may catch held."""
+        with self._opening:
+            if make.__name__ not in self._opened:
+                self._opened[make.__name__] = make()
+            return self._opened[make.__name__]
+
+    def _open_system(self) -> Any:
         import fsspec
 
         if package := _EXTRAS.get(self._kind):
@@ -72,18 +85,17 @@ class Backend:
         if self._kind == "hf" and method in ("ls", "find", "info"):
             # It keeps listings whatever it is told, and leaves a file's hash out of a fresh, short `info`.
             options |= {"refresh": True, "expand_info": method == "info" and bool(self.system.resolve_path(url).path)}
-        elif method == "cat_file" and self.system.cat_file.__qualname__ == "AbstractFileSystem.cat_file":
-            options["cache_type"] = "none"  # Or it reads 5 MiB ahead.
+        elif method == "cat_file" and self.method(method).__module__ == "fsspec.spec":
+            options["cache_type"] = "none"  # fsspec's own version reads 5 MiB ahead.
         path, end = self.path_of(url), monotonic() + (limit or float("inf"))
-        return self.run(self.method(method), path, *arguments, is_late=lambda: monotonic() > end, **options)
+        return self.run(partial(self.method(method), path, *arguments, **options), lambda: monotonic() > end)
 
     def method(self, name: str) -> Callable[..., Any]:
         return getattr(self.system, f"_{name}" if self.system.async_impl else name)
 
-    def run(self, function: Callable[..., Any], *arguments: Any, is_late: Callable[[], bool], **options: Any) -> Any:
-        """Call a function, asynchronous or not, and give it up once `is_late` says so."""
-        call = partial(function, *arguments, **options)
-        if getattr(function, "__name__", "").startswith("_") and self.system.async_impl:
+    def run(self, call: Callable[[], Any], is_late: Callable[[], bool], blocks: bool = False) -> Any:
+        """Make a call of the backend's own sort, or one that `blocks`, and give it up once `is_late` says so."""
+        if self.system.async_impl and not blocks:
             future = asyncio.run_coroutine_threadsafe(call(), self.system.loop)
         else:
             future = self._threads.submit(call)
@@ -113,11 +125,10 @@ class Backend:
         return None
 
     def _sign(self, url: str, stall: float, period: float) -> str:
-        end = monotonic() + stall
-        return self.run(self._signer._url, self.path_of(url), is_late=lambda: monotonic() > end)
+        sign, end = partial(self._once(self._open_signer)._url, self.path_of(url)), monotonic() + stall
+        return self.run(sign, lambda: monotonic() > end)
 
-    @cached_property
-    def _signer(self) -> Any:
+    def _open_signer(self) -> Any:
         """Left to itself, botocore signs a URL in a way that newer buckets refuse, and for the wrong region."""
         is_aws = self.system.s3.meta.endpoint_url.endswith(".amazonaws.com")
         config = {"signature_version": "s3v4", **self._options()["config_kwargs"]}

@@ -24,7 +24,7 @@ _SLOWEST_RATE = 100_000  # Bytes a second, at first, where a backend shows no pr
 _UNLINKED_SECONDS = 300.0
 _VERSION_KEYS = (
     *("ETag", "md5Hash", "crc32c", "etag", "mtime", "LastModified", "last_modified", "modify", "created"),
-    *("blob_id", "Last-Modified"),
+    "blob_id",
 )
 
 
@@ -100,7 +100,13 @@ class Endpoint:
             try:
                 if is_web(url) and (link := self.backend.link(url, limits.stall)):
                     return self._web.status(link, limits.stall)
-                return _status_of(self.backend.call("info", url, limit=limits.of(0))) or "folder"
+                entry = self.backend.call("info", url, limit=limits.stall)
+                if not is_web(url):
+                    return _status_of(entry) or "folder"
+                if entry.get("mimetype") == "text/html":  # As `Web.status` has it.
+                    return None
+                size = len(self.backend.call("cat_file", url, limit=None)) if entry["size"] is None else entry["size"]
+                return FileStatus(size, entry.get("ETag") or entry.get("Last-Modified", ""))
             except OSError as error:
                 if is_missing(error):
                     return None

@@ -4,6 +4,7 @@ import io
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -16,6 +17,7 @@ from shardkit.storage.store import temporary_name
 from shardkit.storage.urls import is_object_store, is_s3, join_url, split_url
 
 PART_SIZE = 32 << 20  # S3 takes 10,000 parts, so a shard may have 312 GiB.
+_STEP = 1 << 20  # The most that botocore takes of a body at once.
 
 
 def start_upload(url: str) -> "Upload":
@@ -101,14 +103,14 @@ def _call_s3(
     url: str, operation: str, data: bytearray | None = None, patience: Patience | None = None, **parameters: Any
 ) -> dict[str, Any]:
     endpoint = endpoint_of(url)
+    call = endpoint.backend.method("call_s3")
 
     def attempt(limits: Limits) -> dict[str, Any]:
         body = _Body(data or bytearray())
         # Joining the parts may take minutes, in which the server sends blanks. botocore notices if those stop.
-        limit = float("inf") if operation == "complete_multipart_upload" else limits.stall
+        limit = float("inf") if operation == "complete_multipart_upload" else limits.of(min(len(data or b""), _STEP))
         sent = parameters if data is None else {**parameters, "Body": body}
-        call = endpoint.backend.method("call_s3")
-        return endpoint.backend.run(call, operation, is_late=lambda: monotonic() - body.moved > limit, **sent)
+        return endpoint.backend.run(partial(call, operation, **sent), lambda: monotonic() - body.moved > limit)
 
     return endpoint.retried(url, "write", attempt, patience)
 
@@ -131,7 +133,7 @@ class _FileUpload(Upload):
         with suppress(Exception):
             if self._target == self._url:
                 file.closed = True  # Or the collector would complete the upload.
-                self._backend.run(file.discard, is_late=lambda: monotonic() > end)
+                self._backend.run(file.discard, lambda: monotonic() > end, blocks=True)
             else:
                 file.close()
                 self._backend.call("rm_file", self._target, limit=BRIEF.stall)
