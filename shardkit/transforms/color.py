@@ -128,11 +128,12 @@ def _changed_as_floats(pixels: Array, steps: list[tuple[int, float]]) -> Array:
 def _changed(values: Array, change: str, amount: float) -> Array:
     """One change of floats from 0 to 1, by torchvision's rules for them. NaN stays NaN."""
     is_rgb = values.shape[-1] == 3
+    base: Array
     match change:
         case "brightness":
             return np.clip(values * amount, 0, 1)
         case "contrast":
-            base = np.nanmean(_luma(values) if is_rgb else values)
+            base = np.asarray(np.nanmean(_luma(values) if is_rgb else values))
         case "saturation" if is_rgb:
             base = _luma(values)
         case "sharpness":
