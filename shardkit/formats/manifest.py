@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,7 @@ from shardkit.formats.containers import CONTAINERS
 from shardkit.formats.schema import Field, fields_from_json
 from shardkit.formats.versions import check_version, version_of
 from shardkit.kernels.gather import crc32c
+from shardkit.options.parsers import is_range
 from shardkit.storage import open_store
 from shardkit.storage.store import Store
 from shardkit.storage.urls import is_url, split_url
@@ -205,6 +206,25 @@ def splits_in(store: Store) -> list[str]:
     folders = [name for name, size in store.entries().items() if size is None]
     pending = read_commit(store) if WORK_FOLDER in folders else {}
     return sorted(name for name in folders if pending.get(name, store.child(name).size(MANIFEST)) is not None)
+
+
+def training_first(splits: Iterable[str]) -> list[str]:
+    return sorted(splits, key=lambda name: "train" not in name.lower())
+
+
+def datasets_in(store: Store) -> dict[str, Store]:
+    """The splits in a folder by name, the training split first. Anything else is given as it is, under ""."""
+    splits = splits_in(store) if store.size(MANIFEST) is None and store.size("") is None else []
+    ordered = sorted(training_first(splits), key=lambda name: name != "train")
+    return {split: store.child(split) for split in ordered} or {"": store}
+
+
+def label_order(manifests: Iterable[Manifest]) -> tuple[str, ...] | None:
+    """The columns of the datasets' label vector, if they are known. The first release kept a range only as A..D."""
+    writes = [write for manifest in manifests for write in manifest.writes]
+    typed = (writes[0]["options"].get("label") or ()) if writes else ()
+    named = () if len(typed) < 2 or is_range(typed) else typed
+    return tuple(next((write["label_columns"] for write in writes if "label_columns" in write), named)) or None
 
 
 def folders_above(store: Store) -> list[tuple[Store, str]]:

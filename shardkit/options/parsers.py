@@ -48,6 +48,11 @@ def is_folder_name(name: str) -> bool:
     return 0 < len(os.fsencode(name)) < 256 and name[0] != "." and not any(mark in name for mark in "/\\\0")
 
 
+def is_range(names: Iterable[str] | None) -> bool:
+    """Whether any of these names of columns is a range, such as MEL..VASC."""
+    return any(".." in name for name in names or ())
+
+
 def _require(condition: object) -> None:
     if not condition:
         raise ValueError

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shardkit.errors import DamagedError, DataError, StorageError, UsageError
 from shardkit.formats.index.build import IndexBuilder
 from shardkit.formats.index.index import NAME, POSITION_OF_RECORD, RECORD_AT_POSITION, Index
-from shardkit.formats.manifest import Manifest, read_manifest, store_of_shards
+from shardkit.formats.manifest import Manifest, label_order, read_manifest, store_of_shards
 from shardkit.formats.schema import Field
 from shardkit.read.permutation import Draw
 from shardkit.storage.ranges import Int64s, RangeReader, ReadHints
@@ -203,18 +203,6 @@ class ShardSet(Locator):
         if found.shape != numbers.shape or (found.size and not 0 <= found.min() <= found.max() < self._count):
             raise self.index.damaged("it points past the last sample")
         return found
-
-
-def label_order(manifests: Iterable[Manifest]) -> tuple[str, ...] | None:
-    """The columns of the datasets' label vector, if they are known. The first release kept a range only as A..D."""
-    writes = [write for manifest in manifests for write in manifest.writes]
-    typed = (writes[0]["options"].get("label") or ()) if writes else ()
-    named = () if len(typed) < 2 or is_range(typed) else typed
-    return tuple(next((write["label_columns"] for write in writes if "label_columns" in write), named)) or None
-
-
-def is_range(label: Sequence[str] | None) -> bool:
-    return any(".." in name for name in label or ())
 
 
 class _LastingIndex(Index):

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.errors import BadSampleError
+from shardkit.errors import BadSampleError, UsageError
 from shardkit.formats.schema import Field
 from shardkit.sources.files import Fingerprint, join
+from shardkit.text import some
 
 Numbers = NDArray[np.int64]
 _COSTLY_VALUES_TRIED = 16
@@ -89,6 +90,20 @@ class Column(ABC):
 
 def pick(items: Sequence[Any], numbers: Numbers) -> list[Any]:
     return [items[number] for number in numbers.tolist()]
+
+
+def span_of(item: str, names: Sequence[str], option: str, where: str, noun: str = "column") -> range:
+    """Where a column, or the columns FIRST..LAST, are. Letter case counts only where it tells two columns apart."""
+    known = {name.lower(): position for position, name in enumerate(names)}
+    known |= {name: position for position, name in enumerate(names)}
+    ends = [item] if item in known or item.lower() in known else item.split("..", 1)
+    found = [known.get(end, known.get(end.lower(), -1)) for end in ends]
+    if -1 in found:
+        listed = f"{some(names, 40)}, the last being {names[-1]}" if len(names) > 40 else some(names, 40)
+        raise UsageError(f"{option}: {where} has no {noun} {ends[found.index(-1)]!r}. Choose from: {listed}.")
+    if found[0] > found[-1]:
+        raise UsageError(f"{option}: {ends[1]} comes before {ends[0]} in {where}. Give {ends[1]}..{ends[0]}.")
+    return range(found[0], found[-1] + 1)
 
 
 def groups_of(keys: Numbers) -> list[tuple[int, Numbers]]:

@@ -58,10 +58,6 @@ def split_in_file_name(name: str) -> str | None:
     return word if is_split_name(word) else None
 
 
-def training_first(splits: Iterable[str]) -> list[str]:
-    return sorted(splits, key=lambda name: "train" not in name.lower())
-
-
 def exists(path: str) -> bool:
     return store_for(path).kind(path) is not None
 

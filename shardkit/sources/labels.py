@@ -13,7 +13,8 @@ import numpy as np
 from shardkit.errors import DataError, UsageError
 from shardkit.formats.schema import Field
 from shardkit.options import SourceOptions
-from shardkit.sources.columns import BadValueError, Column, Mapped, Values
+from shardkit.options.parsers import is_range
+from shardkit.sources.columns import BadValueError, Column, Mapped, Values, span_of
 from shardkit.sources.layout.doubts import report_classes
 from shardkit.sources.samples import Listing, Ref, Samples
 from shardkit.text import counted, some
@@ -51,14 +52,10 @@ def label_columns(listing: Listing, options: SourceOptions) -> list[str]:
     option, known = "--label" if options.label else "--one-hot", listing.field_names()
     renames, names = dict(options.fields or ()), []
     for name in options.label or options.one_hot or ():
-        first, dots, last = name.partition("..")
-        if name in known or not dots:
+        if is_range([name]):
+            names += [known[position] for position in span_of(name, known, option, listing.where, "field")]
+        else:
             names.append(name if name in known else renames.get(name, name))
-            continue
-        listing.require((first, last), option)
-        if known.index(first) > known.index(last):
-            raise UsageError(f"{option}: {last} comes before {first} in {listing.where}. Give {last}..{first}.")
-        names += known[known.index(first) : known.index(last) + 1]
     listing.require(names, option)
     if len(set(names)) < len(names):
         raise UsageError(f"{option} names a column twice: {some(names, 20)}. Give each once.")

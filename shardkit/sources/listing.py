@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from shardkit.errors import DataError, StorageError, UsageError
+from shardkit.formats.manifest import training_first
 from shardkit.options import OPTIONS, SourceOptions
 from shardkit.sources import files
 from shardkit.sources.arrays import hdf5, labelled, nifti, npy, zarr
 from shardkit.sources.attach.attaching import attach
-from shardkit.sources.files import suffix, training_first
+from shardkit.sources.files import suffix
 from shardkit.sources.folders import list_file, list_folder, main_kind
 from shardkit.sources.join import join
 from shardkit.sources.kinds import Kinds, SourceKind, load_image, titles

@@ -10,11 +10,10 @@ from urllib.parse import urlparse
 
 from shardkit.errors import printable
 from shardkit.formats.codecs import ZSTD, codec_of
-from shardkit.formats.manifest import MANIFEST, Manifest, read_manifest, splits_in
+from shardkit.formats.manifest import Manifest, datasets_in, read_manifest
 from shardkit.formats.schema import Field
 from shardkit.formats.tar import is_class_label, is_npy_value, member_stem
 from shardkit.options import Options, option_names
-from shardkit.sources.files import training_first
 from shardkit.storage import open_store
 from shardkit.storage.store import Store
 from shardkit.storage.urls import is_url
@@ -254,10 +253,7 @@ class Description:
 
 def describe(path: str | os.PathLike[str]) -> dict[str, Description]:
     """A description of each split, the training split first. Where `path` is itself a dataset, the key is ""."""
-    store = open_store(path)
-    if store.size(MANIFEST) is None and store.size("") is None and (splits := splits_in(store)):
-        return {split: _describe(store.child(split)) for split in training_first(splits)}
-    return {"": _describe(store)}
+    return {split: _describe(store) for split, store in datasets_in(open_store(path)).items()}
 
 
 def _describe(store: Store) -> Description:

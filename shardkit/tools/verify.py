@@ -21,6 +21,7 @@ from shardkit.formats.manifest import (
     WORK_FOLDER,
     Manifest,
     ShardInfo,
+    datasets_in,
     read_manifest,
     splits_in,
     store_of_shards,
@@ -190,10 +191,10 @@ def _are_at_odds(write: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
 
 def datasets_at(store: Store) -> list[Store]:
     """The dataset in a store, or each of its splits, including any split that has lost its manifest."""
-    if store.size("") is None and store.size(MANIFEST) is None and (splits := splits_in(store)):
-        folders = sorted(name for name, size in store.entries().items() if size is None and not is_hidden(name))
-        return [store.child(name) for name in folders if name in splits or _was_dataset(store.child(name))]
-    return [store]
+    if "" in (splits := datasets_in(store)):
+        return [store]
+    folders = sorted(name for name, size in store.entries().items() if size is None and not is_hidden(name))
+    return [store.child(name) for name in folders if name in splits or _was_dataset(store.child(name))]
 
 
 def _was_dataset(store: Store) -> bool:

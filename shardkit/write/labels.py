@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from shardkit.errors import UsageError
-from shardkit.formats.manifest import Manifest
+from shardkit.formats.manifest import Manifest, label_order
 from shardkit.options import OPTIONS, SourceOptions
-from shardkit.read.locator import is_range, label_order
+from shardkit.options.parsers import is_range
 from shardkit.read.stored import StoredDataset
 from shardkit.sources.samples import Listing
 from shardkit.text import some

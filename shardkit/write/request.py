@@ -14,7 +14,7 @@ import joblib
 from shardkit.errors import DataError, UsageError, check_choice
 from shardkit.formats.codecs import RAW
 from shardkit.formats.containers import CONTAINERS
-from shardkit.formats.manifest import MANIFEST, Manifest, read_manifest, splits_in
+from shardkit.formats.manifest import Manifest, datasets_in, label_order, read_manifest
 from shardkit.options import (
     Options,
     SourceOptions,
@@ -24,9 +24,9 @@ from shardkit.options import (
     with_appended,
     with_like,
 )
+from shardkit.options.parsers import is_range
 from shardkit.parallel.backends import choose_executor
 from shardkit.parallel.executor import Executor
-from shardkit.read.locator import is_range, label_order
 from shardkit.read.stored import StoredDataset
 from shardkit.sources import files
 from shardkit.sources.columns import Values
@@ -233,9 +233,7 @@ def _watch_shards(listing: Listing) -> None:
 
 
 def _read_like(path: Any) -> Manifest:
-    store = open_store(path)
-    if store.size(MANIFEST) is None and (splits := splits_in(store)):
-        store = store.child("train" if "train" in splits else splits[0])
+    store, *_ = datasets_in(open_store(path)).values()
     manifest = read_manifest(store)
     if not manifest.writes:
         raise DataError(f"{store.locate()}: the dataset has no recipe. Give --like one that `shardkit convert` wrote.")

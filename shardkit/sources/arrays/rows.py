@@ -281,9 +281,8 @@ def samples_by_row(
     if (others := [name for name in members if name not in fitting]) and not options.fields:
         shapes = some([f"{name} {members[name][0].shape}" for name in others])
         listing.notices.append(f"{where}: left out, for not having {length:,} rows: {shapes}. --fields chooses others.")
-    is_range = any(".." in name for name in options.one_hot or ())
-    # With a name that is not here, keep all, so that the error can list them.
-    if options.fields and not is_range and options.named_fields() - {"label"} <= members.keys():
+    # Keep all for a range of names, and for a name that is not here, so that the error can list them.
+    if options.fields and options.named_fields() - {"label"} <= members.keys():
         fitting = {name: pair for name, pair in fitting.items() if name in named}
 
     if not options.fields and sum(len(array.shape) > 1 for array, _ in fitting.values()) > _MANY_FIELDS:

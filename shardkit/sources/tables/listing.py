@@ -16,7 +16,7 @@ from shardkit.formats.roles import PER_BOX
 from shardkit.formats.schema import Field
 from shardkit.options import SourceOptions
 from shardkit.sources import files
-from shardkit.sources.columns import Column, Numbered, Values
+from shardkit.sources.columns import Column, Numbered, Values, span_of
 from shardkit.sources.files import base_name, is_split_name, split_in_file_name, stem
 from shardkit.sources.kinds import Kinds, renamed
 from shardkit.sources.layout.caller import caller
@@ -349,7 +349,10 @@ def _is_named_like_files(name: str, cells: Sequence[Any]) -> bool:
 
 def _unite(sheet: _Sheet, cells: dict[str, list[Any]], key: str, options: SourceOptions) -> list[int]:
     """The first row for each file, with its empty cells filled from later ones. Rows that disagree are an error."""
-    named = {*options.named_fields(), *_in_ranges(list(cells), options.one_hot or options.label or ())}
+    named, names = options.named_fields(), list(cells)
+    for item in options.one_hot or options.label or ():
+        with suppress(UsageError):  # It is refused when the label is made, unless it names a field of the files.
+            named.update(names[position] for position in span_of(item, names, "--label", ""))
     compared = [name for name in cells if not options.fields or name in named]
     texts, first_rows, start = sheet.texts(key), dict[Any, int](), 0
     for _, table in sheet.tables:
@@ -370,12 +373,6 @@ def _unite(sheet: _Sheet, cells: dict[str, list[Any]], key: str, options: Source
                     )
         start += len(table)
     return list(first_rows.values())
-
-
-def _in_ranges(names: list[str], items: Sequence[str]) -> list[str]:
-    """The columns that items such as `MEL..NV` span."""
-    ends = [item.split("..", 1) for item in items if ".." in item]
-    return [name for a, b in ends if a in names and b in names for name in names[names.index(a) : names.index(b) + 1]]
 
 
 def _is_same(first: Any, second: Any) -> bool:

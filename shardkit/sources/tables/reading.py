@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from shardkit.errors import DataError, redact
 from shardkit.options import SourceOptions
+from shardkit.options.parsers import is_range
 from shardkit.sources import files
 from shardkit.sources.kinds import Kinds
 from shardkit.sources.layout.caller import caller
@@ -39,7 +40,7 @@ def read_tables(paths: Sequence[str], options: SourceOptions, kinds: Kinds) -> l
         unnest_objects(table, options, caller().pixels)
         if table.is_list and "folder" in options.named_fields():
             add_folders(table)
-    if not (options.stack or options.fields or options.one_hot or ".." in str(options.label)):
+    if not (options.stack or options.fields or options.one_hot or is_range(options.label)):
         tables[0].notices += stack_hints(tables[0])
     return list(zip(paths, tables, strict=True))
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from shardkit.errors import DataError, UsageError
 from shardkit.options.parsers import Stack
+from shardkit.sources.columns import span_of
 from shardkit.sources.tables.types import EMPTY_AMONG_NUMBERS, Table, shown
-from shardkit.text import some
 
 ROWS_AT_ONCE = 256
 """Few enough that the rows' cells die young, which spares the garbage collector."""
@@ -28,7 +28,7 @@ class Stacker:
 
     def __init__(self, stack: Stack, names: Sequence[str], table: Table) -> None:
         self.name, items, self._shape = stack
-        self.positions = [position for item in items for position in _positions(item, names, table.path)]
+        self.positions = [position for item in items for position in span_of(item, names, "--stack", table.path)]
         self._names, self._table = [names[position] for position in self.positions], table
         self._width = math.prod(self._shape) if self._shape else len(self._names) if len(self._names) > 1 else None
         if len(self._names) not in (1, self._width):
@@ -108,20 +108,6 @@ def stack_columns(table: Table, stacks: Iterable[Stack]) -> None:
 
 def stacked_positions(stackers: Iterable[Stacker]) -> set[int]:
     return {position for stacker in stackers for position in stacker.positions}
-
-
-def _positions(item: str, names: Sequence[str], path: str) -> range:
-    """Where a column, or the columns FIRST..LAST, are. Letter case counts only where it tells two columns apart."""
-    known = {name.lower(): position for position, name in enumerate(names)}
-    known |= {name: position for position, name in enumerate(names)}
-    ends = [item] if item in known or item.lower() in known else item.split("..", 1)
-    found = [known.get(end, known.get(end.lower(), -1)) for end in ends]
-    if -1 in found:
-        listed = f"{some(names, 8)}, the last being {names[-1]}" if len(names) > 8 else some(names, 8)
-        raise UsageError(f"--stack: {path} has no column {ends[found.index(-1)]!r}. Choose from: {listed}.")
-    if found[0] > found[-1]:
-        raise UsageError(f"--stack: {ends[1]} comes before {ends[0]} in {path}. Give {ends[1]}..{ends[0]}.")
-    return range(found[0], found[-1] + 1)
 
 
 def _values_in(cell: Any) -> Any:

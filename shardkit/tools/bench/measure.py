@@ -15,7 +15,7 @@ import numpy as np
 
 from shardkit.errors import DataError
 from shardkit.formats.codecs import codec_of
-from shardkit.formats.manifest import WORK_FOLDER, read_manifest, splits_in
+from shardkit.formats.manifest import WORK_FOLDER, datasets_in, read_manifest
 from shardkit.kernels.gather import crc32c
 from shardkit.loader.batches import can_batch
 from shardkit.loader.loader import Loader
@@ -28,7 +28,6 @@ from shardkit.read.dataset import Dataset
 from shardkit.read.permutation import Draw
 from shardkit.read.read_plan import ReadPlan
 from shardkit.read.stored import StoredDataset
-from shardkit.sources.files import training_first
 from shardkit.sources.shards.paths import is_dataset
 from shardkit.storage import open_store
 from shardkit.storage.local.store import LocalStore
@@ -135,15 +134,9 @@ class Measurements:
 
 def find_dataset(path: str) -> StoredDataset | None:
     """The dataset at a path, or its training split. None if there is something else."""
-    store = open_store(path)
-    if store.size("") is not None:
-        return None
-    if not is_dataset(store):
-        if splits := splits_in(store):
-            store = store.child(next(iter(training_first(splits))))
-        elif WORK_FOLDER not in store.entries():
-            return None
-    return StoredDataset(store, read_manifest(store))
+    store, *_ = datasets_in(open_store(path)).values()
+    is_ours = store.size("") is None and (is_dataset(store) or WORK_FOLDER in store.entries())
+    return StoredDataset(store, read_manifest(store)) if is_ours else None
 
 
 def measure_dataset(
