@@ -75,6 +75,11 @@ def test_arrays_come_from_any_file_or_from_memory():
 def test_a_series_goes_by_name_if_its_index_is_text():
     assert attached({"x": pd.Series(range(4), NAMES[::-1])})[0].column("x").tolist() == [3, 2, 1, 0]
     assert attached({"x": pd.Series(range(4))})[0].column("x").tolist() == [0, 1, 2, 3]
+    frame = pd.DataFrame(EMBEDDING[::-1], NAMES[::-1])
+    np.testing.assert_array_equal(attached({"x": frame})[0].column("x"), EMBEDDING, strict=True)
+    unsorted = pd.Series([3, 2, 1, 0], [3, 2, 1, 0])
+    refused({"x": unsorted}, "sort_index")
+    assert attached({"x": unsorted.sort_index()})[0].column("x").tolist() == [0, 1, 2, 3]
 
 
 def test_a_compressed_array_is_read_by_chunk(monkeypatch):

@@ -34,7 +34,7 @@ def attach(listing: Listing, attachments: Sequence[Attachment], options: SourceO
     read = files.Fingerprint()
     for attachment in attachments:
         name, values = attachment.field, attachment.values
-        if isinstance(values, Mapping) or _is_series_by_name(values):
+        if isinstance(values, Mapping) or _has_names_as_index(values):
             found = [_dict_cells(listing, name, values)]
         elif not isinstance(values, str):
             found = []
@@ -132,6 +132,11 @@ def _attach_values(listing: Listing, name: str, values: Any) -> None:
     _refuse_splits(listing, where)
     if np.ma.is_masked(values):
         raise DataError(f"{where}: a masked array would lose its mask. Give array.filled(value), or a dict by name.")
+    if hasattr(values, "iloc") and not values.index.is_monotonic_increasing:
+        raise UsageError(
+            f"{where}: its index is out of order, so its rows may not be in that of the samples. Give "
+            "values.sort_index(), or values.to_numpy() if they are, or make the samples' names its index, as text."
+        )
     values = _plain(values) if not isinstance(values, list | tuple | range) else list(map(_plain, values))
     if not isinstance(values, list | np.ndarray):
         raise UsageError(f"{where}: give an array or list with a row for each sample, or a dict by sample name.")
@@ -141,13 +146,14 @@ def _attach_values(listing: Listing, name: str, values: Any) -> None:
     put_columns(listing, name, {split: column}, where)
 
 
-def _is_series_by_name(values: Any) -> bool:
-    """Whether it is a pandas Series whose index is text. By position its values would go to the wrong samples."""
-    return hasattr(values, "iloc") and values.ndim == 1 and all(isinstance(key, str) for key in values.index)
+def _has_names_as_index(values: Any) -> bool:
+    """Whether it is a pandas Series or DataFrame whose index is text, so that its rows go by name."""
+    return hasattr(values, "iloc") and all(isinstance(key, str) for key in values.index)
 
 
-def _dict_cells(listing: Listing, name: str, values: Mapping[Any, Any]) -> Cells:
-    names, cells = [str(key) for key, _ in values.items()], [_plain(value) for _, value in values.items()]
+def _dict_cells(listing: Listing, name: str, values: Any) -> Cells:
+    pairs = list(values.items() if isinstance(values, Mapping) else zip(values.index, values.to_numpy(), strict=True))
+    names, cells = [str(key) for key, _ in pairs], [_plain(value) for _, value in pairs]
     table = Table(f"attach={{{name!r}: ...}}", {name: cells}, range(1, len(cells) + 1), "entry")
     listing.digest.add_text(str(_checksum([names, cells])))
     return Cells(name, table, name, places_of(listing, table, names))
