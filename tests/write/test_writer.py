@@ -277,3 +277,50 @@ def test_a_transform_may_change_lists_in_place_and_reuse_its_array(tmp_path, kin
     buffer = np.zeros(2)
     convert(kind([{"tags": []} for _ in range(20)]), tmp_path, transform=transform)
     assert [(one["tags"], one["x"][0]) for one in shardkit.open(tmp_path)] == [(["seen"], row) for row in range(20)]
+
+
+def detections(count, first):
+    """Samples of which those before `first` have no object and no weight."""
+    for number in range(count):
+        objects = 0 if number < first else 1 + number % 2
+        sample = {"image": pixels_of(number), "boxes": [[1, 2, 6, 7]] * objects, "score": [0.5] * objects}
+        yield {**sample, "box_labels": ["ab"[number % 2]] * objects, "weight": 0.5 if objects else None}
+
+
+@pytest.mark.parametrize("first", [1, 40])
+@pytest.mark.parametrize("more", [{}, {"normalize": "auto", "transform": dict}])
+def test_objects_and_values_that_first_come_late_get_their_types_and_class_ids(tmp_path, first, more):
+    options = {"boxes": "boxes", "per_box": "score", "classes": ["b", "a"], **more}
+    write(detections(44, first), tmp_path, **options)
+    write(detections(2, 0), tmp_path, append=True, transform=more.get("transform"))
+    dataset = shardkit.open(tmp_path)
+    assert [dataset.fields[name].dtype for name in ("score", "box_labels", "weight")] == ["float64", "int64", "float64"]
+    assert [dataset[row]["box_labels"].tolist() for row in (0, 42, 43, 44, 45)] == [[], [1], [0, 0], [1], [0, 0]]
+    with pytest.raises(DataError, match="sample 0: field 'box_labels': 2 is neither"):
+        write([{**next(detections(1, 0)), "box_labels": [2]}], tmp_path, overwrite=True, **options)
+
+
+def test_a_wrong_shape_fails_its_own_add_while_samples_are_held_for_a_type(tmp_path):
+    with shardkit.Writer(tmp_path) as writer:
+        for _ in range(20):
+            writer.add({"x": np.zeros(3), "rare": None})
+        with pytest.raises(DataError, match="sample 20: field 'x'"):
+            writer.add({"x": np.zeros(4), "rare": None})
+    assert shardkit.open(tmp_path).fields["x"].shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda n: {"pairs": np.ones((n // 18, 2))}, {}),
+        (lambda n: {"image": Image.fromarray(pixels_of(n, (8, 10 + n // 18)))}, {"transform": dict}),
+        (lambda n: {"x": n, "label": "cba"[n % 3] if n else None}, {}),
+        (lambda n: {"x": n, "label": "cba"[n % 3] if n else None}, {"transform": dict}),
+        (lambda n: {"label": float(n % 2)}, {"classes": ["b", "a"]}),
+        (lambda n: {"label": np.arange(1 + n % 3)}, {"varying": ["label"]}),
+    ],
+)
+def test_a_stream_whose_start_says_little_is_stored_as_its_list_is(tmp_path, make, options):
+    write(map(make, range(24)), tmp_path / "stream", **options)
+    convert(list(map(make, range(24))), tmp_path / "list", **{k: v for k, v in options.items() if k != "varying"})
+    assert_same(tmp_path / "stream", tmp_path / "list")

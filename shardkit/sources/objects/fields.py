@@ -17,7 +17,7 @@ from shardkit.sources.layout.caller import caller
 from shardkit.sources.samples import Listing, Ref, Samples
 from shardkit.text import some
 
-_CLASS_WORD = re.compile("categor|label|class", re.I)
+CLASS_WORD = re.compile("categor|label|class", re.I)
 _NO_CLASS = -1
 
 
@@ -78,7 +78,7 @@ class ObjectFields:
                 f"{self._listing.where}: ds.classes will be those of the field label. For those of {named[0]}, leave "
                 "out or rename label with --fields."
             )
-        return None if is_labelled else next(iter(named or filter(_CLASS_WORD.search, per_box)), None)
+        return None if is_labelled else next(iter(named or filter(CLASS_WORD.search, per_box)), None)
 
     def assign_ids(self, field: str, known: Sequence[str] | None, may_add: bool) -> list[str] | None:
         """Turn the boxes' classes into ids, and return their names. Those `known` from another dataset keep theirs."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardkit.errors import BadSampleError, DataError, ShardkitError, UsageError
 from shardkit.formats.containers import CONTAINERS
+from shardkit.formats.roles import PER_BOX
 from shardkit.formats.schema import Field
 from shardkit.parallel.executor import TaskState
 from shardkit.sources.samples import SourceSample
@@ -22,6 +23,7 @@ from shardkit.write.stream.items import Item, ItemTask
 from shardkit.write.tasks import Skip
 
 _PROBES = 16
+_MOST_HELD = 2000  # While a field has had no value, or no object, that shows its type.
 _ENOUGH_BYTES = 256 << 20
 _MOST_CHANNELS = 4
 _MOST_FORMS = 4096
@@ -36,6 +38,9 @@ class Inspector:
         self._request, self._varying = request, varying
         self._stored = request.out.datasets[""] if request.appending else None
         self._probes: list[tuple[Item, SourceSample]] = []
+        self._held_bytes = 0
+        self._valued: dict[str, bool] = {}
+        """For each field of the samples held, whether any of them has a value for it."""
         self._shapes: dict[tuple[str, int], Shape] = {}
         """By a field's name and its number of axes, since a grey image may come among colour ones."""
         self._forms: set[Hashable] = set()
@@ -48,7 +53,8 @@ class Inspector:
 
     @property
     def has_enough(self) -> bool:
-        return len(self._probes) >= _PROBES or sum(item.size for item, _ in self._probes) > _ENOUGH_BYTES
+        is_typed = self._stored or (all(self._valued.values()) and not (self._so_far and self._so_far.untyped))
+        return len(self._probes) >= (_PROBES if is_typed else _MOST_HELD) or self._held_bytes > _ENOUGH_BYTES
 
     @property
     def has_any(self) -> bool:
@@ -60,9 +66,16 @@ class Inspector:
         if isinstance(result, Skip):
             return result
         self._probes.append((item, result))
-        if self._varying is not None and self._so_far:
+        self._held_bytes += item.size
+        self._valued |= {name: value is not None or self._valued.get(name, False) for name, value in result.items()}
+        if self._so_far and (count := len(self._probes)) <= _PROBES and (self._varying is not None or count == _PROBES):
             self._learn_shapes(self._so_far)
         return None
+
+    def give_back(self) -> list[Item]:
+        """Let go of the samples held, which are to be probed again."""
+        probes, self._probes, self._held_bytes = self._probes, [], 0
+        return [item for item, _ in probes]
 
     def settle(self) -> list[tuple[Item, Skip | None]]:
         """Fix the recipe and the shapes, and give back the samples held. One of an odd shape raises or is skipped."""
@@ -125,7 +138,7 @@ class Inspector:
             recipe = self._so_far
         kinds = {field.name: field.kind for field in recipe.fields}
         for field in self._so_far.fields if self._so_far else ():
-            if kinds.get(field.name, field.kind) != field.kind:
+            if kinds.get(field.name, field.kind) != field.kind and field.role != PER_BOX.name:
                 raise DataError(
                     f"{origin}: field {field.name!r}: it holds {describe(sample[field.name])}, but the field is "
                     f"{field.describe()}. Give it one type in all samples."
@@ -164,7 +177,7 @@ class Inspector:
                 known = _source_shape(stored[name], recipe)
                 self._shapes[name, len(known)] = known
                 continue
-            seen = [shape for _, sample in self._probes if (shape := _shape_of(sample.get(name)))]
+            seen = [shape for _, sample in self._probes if (shape := _shape_of(sample.get(name)))][:_PROBES]
             for axes in {len(shape) for shape in seen}:
                 common = _common_shape([shape for shape in seen if len(shape) == axes])
                 self._shapes[name, axes] = (None,) * axes if field.is_image and None in common else common
@@ -176,11 +189,11 @@ class Inspector:
 
 
 def _common_shape(shapes: list[tuple[int, ...]]) -> Shape:
-    """What the shapes share. One alone among equal ones is a mistake, and is passed over."""
+    """What the shapes share. One alone among equal ones is a mistake, and an empty axis is one that varies."""
     (usual, count), *others = Counter(shapes).most_common()
-    if len(others) == 1 and others[0][1] == 1 < count:
+    if len(others) == 1 and others[0][1] == 1 < count and all(usual):
         return usual
-    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
+    return tuple((len(set(sizes)) == 1 and sizes[0]) or None for sizes in zip(*shapes, strict=True))
 
 
 def _source_shape(field: Field, recipe: Recipe) -> Shape:
@@ -192,8 +205,8 @@ def _source_shape(field: Field, recipe: Recipe) -> Shape:
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:
-    """The shape of an array or tensor. Any other value has none."""
-    return tuple(getattr(value.array if isinstance(value, Pixels) else value, "shape", ()))
+    """The shape of an array or tensor. Any other value has none, nor has a picture that a transform was given."""
+    return tuple(getattr(value, "shape", ()))
 
 
 def _form_of(sample: SourceSample) -> Hashable:
@@ -202,7 +215,9 @@ def _form_of(sample: SourceSample) -> Hashable:
     for name, value in sample.items():
         value = value.array if isinstance(value, Pixels) else value
         form += name, type(value), getattr(value, "dtype", None) or getattr(value, "mode", None)
-        if isinstance(value, np.ndarray):
+        if isinstance(value, list):
+            form += map(type, value[:1])
+        elif isinstance(value, np.ndarray):
             form += [size if size <= _MOST_CHANNELS else None for size in value.shape]
     return tuple(form)
 

@@ -1,16 +1,15 @@
-"""Takes a sample from the caller: copies its values, chooses its fields, and turns its label into a class id."""
+"""Takes a sample from the caller: chooses its fields and copies their values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from shardkit.errors import BadSampleError, DataError, ShardkitError, UsageError
+from shardkit.errors import BadSampleError, DataError, ShardkitError
 from shardkit.pixels.picture import decoding
 from shardkit.sources import files
 from shardkit.sources.python import as_dict, pillow_as_file
 from shardkit.text import some
-from shardkit.write.labels import known_classes
 from shardkit.write.recipe.values import is_pillow_image, located, plain
 from shardkit.write.request import Request
 from shardkit.write.stream.items import Item
@@ -93,58 +92,3 @@ def _copied(value: Any, depth: int, room: Any = None) -> tuple[Any, int]:
     pairs = [_copied(each, depth - 1) for each in (value.values() if isinstance(value, dict) else value)]
     copies, size = [copy for copy, _ in pairs], size + sum(held for _, held in pairs)
     return dict(zip(value, copies, strict=True)) if isinstance(value, dict) else copies, size
-
-
-class Labels:
-    """The classes of a stream, and the id of each label."""
-
-    def __init__(self, request: Request, given: Sequence[str] | None) -> None:
-        """`given` are the classes that the caller lists."""
-        out, like = request.out, request.like
-        known = known_classes([like], like.classes) if like else None
-        if request.appending:
-            known = known_classes(out.datasets.values(), out.known_classes())
-        self._given, self._are_plain = given or (), known == ()
-        self._may_grow = not (given or like)
-        self.ids = {name: number for number, name in enumerate(dict.fromkeys([*(known or ()), *self._given]))}
-        if (new := list(self.ids)[len(known or ()) :]) and known is not None and (like or self._are_plain):
-            raise UsageError(f"classes= lists {some(new)}, which the other dataset lacks. Leave the option out.")
-        self.are_settled = bool(self.ids) or self._are_plain
-        """Whether the ids stand. If not, text labels are numbered as they come, until `sort` is called."""
-        self._is_text: bool | None = None
-
-    def number(self, item: Item) -> None:
-        """Turn the item's label into its id."""
-        label = item.sample.get("label")
-        if isinstance(label, np.ndarray) and label.size == 1:
-            label = item.sample["label"] = label.reshape(())[()]
-        if label is None:
-            return
-        try:
-            item.sample["label"] = self._id_of(label)
-        except DataError as error:
-            raise located(error, item.origin, "label", None) from None
-
-    def _id_of(self, label: Any) -> Any:
-        if isinstance(label, bytes) and self._given:  # As TensorFlow gives text.
-            label = label.decode(errors="surrogateescape")
-        is_text = isinstance(label, str)
-        if (is_text and self._are_plain) or (not self.are_settled and self._is_text not in (None, is_text)):
-            raise DataError(f"it holds {label!r}, but some labels are text and others not. Make them all alike.")
-        self._is_text = is_text
-        if is_text and (self._may_grow or label in self.ids):
-            return self.ids.setdefault(str(label), len(self.ids))
-        names = self._given or self.ids
-        if not self.ids or (isinstance(label, np.ndarray) and label.shape == (len(self.ids),)):
-            return label
-        if isinstance(label, int | np.integer | np.bool_) and -1 <= label < len(names):
-            return self.ids[self._given[int(label)]] if self._given and label >= 0 else int(label)
-        raise DataError(
-            f"{label!r} is neither the name nor the id of a class ({some(names)}). Correct it, or list every class "
-            "in classes=."
-        )
-
-    def sort(self) -> list[int]:
-        """Number the classes in the order of their names, as for any source. Returns the new id for each old one."""
-        before, self.ids = self.ids, {name: number for number, name in enumerate(sorted(self.ids))}
-        return [self.ids[name] for name in before]

@@ -19,9 +19,9 @@ from shardkit.write.plan import DatasetPlan, Plan, index_names
 from shardkit.write.planner import measure_recipe, new_plan, nothing_to_write
 from shardkit.write.report import DatasetResult, Result, Status, result_of
 from shardkit.write.request import Request
+from shardkit.write.stream.classes import Classes
 from shardkit.write.stream.encoding import MOST_OPEN_SHARDS, Encoder, Omissions, Shards
 from shardkit.write.stream.inspection import Inspector
-from shardkit.write.stream.intake import Labels
 from shardkit.write.stream.items import Item, Spool, samples_of
 
 _NAMES_AT_ONCE = 1 << 14
@@ -43,7 +43,7 @@ class Session:
             stack.callback(self._clear_up)
             self._earlier = self._out.datasets[""] if request.appending else None
             self.first_row = self._first_free_row()
-            self._labels, self._inspector = Labels(request, classes), Inspector(request, varying)
+            self._classes, self._inspector = Classes(request, classes, varying or ()), Inspector(request, varying)
             self.stack = stack.pop_all()
 
     def room(self) -> dict[str, Any]:
@@ -51,11 +51,13 @@ class Session:
 
     def admit(self, item: Item) -> bool:
         """Check a sample, and tell whether it is to be `put`."""
-        self._labels.number(item)
-        if not self._accepted and self._spool is None and self._must_see_all():
+        self._classes.number(item)
+        if self._spool is None and self._encoder is None and self._must_see_all():
             self._spool = Spool(self.stack.enter_context(self._out.store.child(WORK_FOLDER).spool()))
-        if self._spool is not None and self._request.settings.transform:
-            return True  # A transform may go by the label, whose id is not known yet.
+            for held in self._inspector.give_back() if self._inspects_last else ():
+                self._pass_on(held)
+        if self._inspects_last:
+            return True
         skip = self._inspector.check(item) if self._inspector.recipe else self._inspector.probe(item)
         if skip:
             self.omissions.add(item, skip)
@@ -63,7 +65,7 @@ class Session:
 
     def put(self, item: Item) -> None:
         self._accepted += 1
-        if self._inspector.recipe or (self._spool is not None and self._request.settings.transform):
+        if self._inspector.recipe or self._inspects_last:
             self._pass_on(item)
         elif self._inspector.has_enough:
             self._release()
@@ -95,6 +97,11 @@ class Session:
             "appended" if earlier else "written", manifest.samples - (earlier.samples if earlier else 0)
         )
 
+    @property
+    def _inspects_last(self) -> bool:
+        """Whether samples are looked at only in the end, since a transform may go by ids that are not known yet."""
+        return self._spool is not None and self._request.settings.transform is not None
+
     def _make_way(self) -> None:
         """Refuse an OUT that the options do not allow to change, and drop an unfinished write that they do."""
         request, out = self._request, self._out
@@ -122,7 +129,7 @@ class Session:
     def _must_see_all(self) -> bool:
         """Whether nothing can be encoded before the stream has ended. If so, a notice says why."""
         request, options = self._request, self._request.options
-        if self._labels.ids and not self._labels.are_settled:
+        if self._classes.ids and not self._classes.are_settled:
             why = "class ids follow the order of all the names. To write at once, pass classes="
         elif options.pixels.normalize == "auto" and not (request.appending or request.like):
             why = 'normalize="auto" draws from all of them. To write at once, give the constants'
@@ -149,7 +156,7 @@ class Session:
 
     def _replay(self, spool: Spool) -> None:
         """Settle what had to wait for the end of the stream, and then encode all of it."""
-        if not self._labels.are_settled and (ids := self._labels.sort()):
+        if not self._classes.are_settled and (ids := self._classes.sort()):
             spool.finish = lambda item: _relabelled(item, ids)
         inspector, skips = self._inspector, Omissions()
         for item in spool if inspector.recipe is None else ():
@@ -184,7 +191,7 @@ class Session:
         assert plan is not None
         dataset = replace(plan.datasets[0], samples=self._accepted, shards=shards)
         source = {**plan.source, "samples": {"": self._accepted}}
-        return replace(plan, datasets=[dataset], source=source, classes=list(self._labels.ids) or None)
+        return replace(plan, datasets=[dataset], source=source, classes=list(self._classes.ids) or None)
 
     def _nothing_to_write(self) -> ShardkitError:
         if skipped := self.omissions.skipped:

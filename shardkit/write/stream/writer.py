@@ -145,6 +145,11 @@ class Writer:
 
 def write_all(samples: Iterable[Any], out: str | os.PathLike[str], options: Mapping[str, Any]) -> Result:
     """`convert`, for a source that can only be gone through."""
+    if _gives_batches(samples):
+        raise UsageError(
+            f"The source, a {type(samples).__name__}, gives batches and not samples. Give its dataset or, to keep the "
+            "workers of a DataLoader, make that with batch_size=None."
+        )
     defaults: dict[str, Any] = {"progress": True, "classes": None if options.get("label") else own_classes(samples)}
     with Writer(out, **defaults | dict(options)) as writer:
         for sample in samples:
@@ -152,6 +157,12 @@ def write_all(samples: Iterable[Any], out: str | os.PathLike[str], options: Mapp
                 raise UsageError(f"The source gives paths, such as {sample}, and not samples. Make a list of them.")
             writer.add(sample)
     return writer.close()
+
+
+def _gives_batches(samples: Any) -> bool:
+    """Whether it is torch's DataLoader with batches, or shardkit's Loader."""
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(samples).__mro__}
+    return ("shardkit", "Loader") in kinds or (("torch", "DataLoader") in kinds and samples.batch_sampler is not None)
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
