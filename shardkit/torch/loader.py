@@ -1,20 +1,22 @@
 """`shardkit.torch.Loader`: the NumPy Loader with tensors, devices and torch's process group."""
 
-import inspect
 import os
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 import torch
+from numpy.typing import ArrayLike
 
 from shardkit.errors import UsageError
 from shardkit.loader import loader
-from shardkit.loader.delivery import Delivery
-from shardkit.loader.options import torch_process_group
-from shardkit.loader.order import Steps
-from shardkit.loader.passes import Pass
+from shardkit.loader.delivery import Batch, Delivery, Normalize, Ragged
+from shardkit.loader.options import IOOptions, torch_process_group
+from shardkit.loader.order import Cursor, Shuffle, Steps
+from shardkit.loader.passes import BatchTransform, Pass
+from shardkit.loader.transforming import Transform
 from shardkit.read.dataset import Dataset
-from shardkit.torch.accelerate import shown_to_accelerate
+from shardkit.torch.accelerate import SchedulerWatch, refuse_skipping, shown_to_accelerate
 from shardkit.torch.cuda import CudaUploader, available_device, parse_device
 from shardkit.torch.tensors import TensorDelivery
 
@@ -31,11 +33,53 @@ class Loader(loader.Loader):
         dataset: Dataset | str | os.PathLike[str],
         batch_size: int,
         *,
+        shuffle: Shuffle = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        fields: Iterable[str] | None = None,
+        weights: ArrayLike | str | None = None,
+        transform: Transform | None = None,
+        batch_transform: BatchTransform | None = None,
+        normalize: Normalize = None,
+        dtype: torch.dtype | Literal["stored"] | None = None,
+        ragged: Ragged = "pad",
+        even_batches: bool = False,
         device: torch.device | str | int | None = None,
-        **options: Any,
+        rank: int | None = None,
+        world_size: int | None = None,
+        io: IOOptions = IOOptions(),
     ) -> None:
-        super().__init__(dataset, batch_size, **options)
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            fields=fields,
+            weights=weights,
+            transform=transform,
+            batch_transform=batch_transform,
+            normalize=normalize,
+            dtype=dtype,
+            ragged=ragged,
+            even_batches=even_batches,
+            rank=rank,
+            world_size=world_size,
+            io=io,
+        )
         self._device = parse_device(device)
+        self._schedulers = SchedulerWatch()
+
+    @property
+    def prefetch_factor(self) -> NoReturn:
+        """Absent. It is the one attribute by which accelerate's `skip_first_batches` can be told what to do instead."""
+        refuse_skipping()
+        raise AttributeError("A Loader has no prefetch_factor. IOOptions(memory=...) says how far it reads ahead.")
+
+    def _note_progress(self, this: Pass, start: Cursor, restarts: int, batch: Batch) -> Batch:
+        if this.delivered > 1:  # A peek may come before the scheduler is prepared.
+            self._schedulers.check()
+        return super()._note_progress(this, start, restarts, batch)
 
     def _float_name(self, dtype: Any) -> str:
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
@@ -58,9 +102,3 @@ class Loader(loader.Loader):
 
     def _process_group(self) -> tuple[int, int] | None:
         return torch_process_group()
-
-
-# So that help(), and tools that fill in arguments from a signature, see those that `options` stands for.
-_shared = inspect.signature(loader.Loader.__init__).parameters.values()
-_device = inspect.signature(Loader.__init__).parameters["device"]
-vars(Loader.__init__)["__signature__"] = inspect.Signature([*_shared, _device])

@@ -97,6 +97,13 @@ def test_accelerate_accumulates_and_schedules_as_with_a_dataloader(launch):
             assert (resumed["rates"], resumed["weights"]) == (ours["rates"][stop:], ours["weights"])
 
 
+def test_a_scheduler_that_would_run_too_fast_earns_one_warning(launch):
+    for results in launch("torchrun"):
+        (warning,), cured, not_stepped = results["warned"]
+        assert "2 times too fast" in warning and "split_batches=True" in warning
+        assert cured == not_stepped == []
+
+
 def test_the_trainer_trains_as_with_a_dataloader(launch):
     for results in launch("torchrun"):
         ours, theirs = (results["trainer"][name] for name in ("loader", "dataloader"))

@@ -1,5 +1,7 @@
 """`shardkit.transformers.Trainer` on one rank. `test_frameworks.py` has its runs on two."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -78,6 +80,22 @@ def test_what_contradicts_the_loader_is_refused(make, pictures, loading, options
 def test_a_numpy_loader_is_refused(make, pictures):
     with pytest.raises(UsageError, match=r"shardkit\.torch\.Loader"):
         make(shardkit.Loader(pictures, 2)).evaluate()
+
+
+def test_skipping_batches_says_what_to_do_instead(make, pictures):
+    from accelerate import skip_first_batches
+
+    with pytest.raises(UsageError, match="register_for_checkpointing"):
+        skip_first_batches(loader := Loader(pictures, 2), 1)
+    assert not hasattr(loader, "prefetch_factor")
+
+
+def test_both_loaders_take_the_same_arguments():
+    ours, shared = (
+        {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
+        for kind in (Loader, shardkit.Loader)
+    )
+    assert ours == {**shared, "device": None}
 
 
 class Recorder(torch.nn.Module):

@@ -4,6 +4,7 @@
 """
 
 import os
+import warnings
 
 import numpy as np
 import torch
@@ -76,6 +77,22 @@ def accelerated(path, folder, use_loader, resume=None):
         for evaluated in (Loader(shardkit.open(path).select(slice(n)), 2, even_batches=True) for n in EVALUATED)
     ]
     return {"rates": rates, "syncs": syncs, "weights": weights_of(model), "gathered": gathered}
+
+
+def scheduler_warnings(path, split_batches, is_stepped=True):
+    """What two epochs warn of, where the loop was peeked at before the scheduler was prepared."""
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(split_batches=split_batches))
+    next(iter(loader := Loader(path, BATCH_SIZE)))
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
+    optimizer, scheduler = accelerator.prepare(optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in (batch for _ in range(EPOCHS) for batch in loader if is_stepped):
+            optimizer.step()
+            scheduler.step()
+    return [str(warning.message) for warning in caught]
 
 
 def tiny_vit(dropout=0.0, size=8):
@@ -154,6 +171,7 @@ def run_all(root):
     runs |= {stop: accelerated(path, folder, True, stop) for stop in (5, 7)}
     return {
         "accumulated": runs,
+        "warned": [scheduler_warnings(path, *case) for case in ([False], [True], [False, False])],
         "trainer": beside_a_dataloader(path, root / "trainer"),
         "trainer-resumed": {step or 0: resumed(path, root / "trainer", step) for step in (None, 2, 3, 4)},
         "trainer-evaluated": evaluated(path, root / "trainer"),
