@@ -23,7 +23,7 @@ from shardkit.read.read_plan import ReadPlan
 from shardkit.read.sample import Sample
 from shardkit.transforms.base import Run, segments
 from shardkit.transforms.strong.erasing import Pending, normalized_later
-from shardkit.transforms.views import Views, detached
+from shardkit.transforms.views import Views, detached, lent, taken_back
 
 Transform = Callable[[Sample, np.random.Generator], Mapping[str, Any]]
 
@@ -94,11 +94,10 @@ class TransformedJob(BatchJob):
         return samples
 
     def _view(self, views: Views, samples: Iterable[Any], draws: Draws, first: int) -> Iterator[Any]:
-        given = list(map(detached, samples))
-        made = [
-            list(map(detached, self._through(view, map(detached, given), draws, first)))
-            for view in views.views.values()
-        ]
+        given, made = list(map(detached, samples)), []
+        for view in views.views.values():
+            copies = list(map(lent, given))
+            made.append(list(map(taken_back, given, copies, self._through(view, copies, draws, first))))
         return map(views.joined, given, zip(*made, strict=True))
 
     def _apply(self, run: Run, samples: Iterable[Any], draws: Draws, first: int) -> Iterator[Any]:
@@ -166,8 +165,10 @@ class TransformedJob(BatchJob):
 
     def _assemble(self, rows: slice) -> Sample:
         batch, companions, held = Sample(fields=self._fields), {}, 0
+        views = next((step for step in segments(self._transformer.transform) if isinstance(step, Views)), None)
         for name in dict.fromkeys(name for sample in self._samples for name in sample):
-            values = [sample.get(name) for sample in self._samples]
+            shared = views.shared_name(name) if views else name
+            values = [sample.get(name if name in sample else shared) for sample in self._samples]
             field = self._fields.get(name) or Field(name, "array")
             present = np.array([value is not None for value in values])
             if _is_listed(field, values):

@@ -29,9 +29,9 @@ class Views(Branching):
     def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         results = []
         for transform in self.views.values():
-            if (result := transform(detached(sample), rng)) is None:
+            if (result := transform(copy := lent(sample), rng)) is None:
                 return result
-            results.append(detached(result))
+            results.append(taken_back(sample, copy, result))
         return self.joined(sample, results)
 
     def __repr__(self) -> str:
@@ -53,6 +53,10 @@ class Views(Branching):
                         described[key] = replace(field, name=key)
         return Sample(values, described, sample.origin) if isinstance(sample, Sample) else values
 
+    def shared_name(self, key: str) -> str:
+        """The field that a `VIEW_FIELD` stands for in the samples where that view has left it alone."""
+        return next((key.removeprefix(f"{view}_") for view in self.views if key.startswith(f"{view}_")), key)
+
     def renamed(self, fields: Mapping[str, Field]) -> dict[str, tuple[str, str]]:
         """For each name that the views give to one of these fields, the view and the field's own name."""
         own = [name for name, field in fields.items() if field.role or _is_length(field)]
@@ -71,6 +75,23 @@ def detached(sample: Mapping[str, Any]) -> dict[str, Any]:
         if role is not NO_ROLE and isinstance(sample[name], np.ndarray):
             copy[name] = sample[name].copy()
     return copy
+
+
+def lent(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy for one view, with its own arrays."""
+    copy = sample.copy() if isinstance(sample, Sample) else dict(sample)
+    copy.update({name: value.copy() for name, value in sample.items() if isinstance(value, np.ndarray)})
+    return copy
+
+
+def taken_back(sample: Mapping[str, Any], copy: Mapping[str, Any], result: Mapping[str, Any]) -> dict[str, Any]:
+    """A view's result, with the sample's own arrays for those of its `lent` copy that were left alone."""
+    result, roles = detached(result), roles_in(sample)
+    for name, value in result.items():
+        is_plain = isinstance(value, np.ndarray) and roles.get(name, NO_ROLE) is NO_ROLE
+        if is_plain and value is copy.get(name) and value.tobytes() == sample[name].tobytes():
+            result[name] = sample[name]
+    return result
 
 
 def _is_length(field: Field | None) -> bool:

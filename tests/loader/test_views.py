@@ -164,3 +164,20 @@ def test_a_transform_sees_the_name_and_row_of_its_sample(photos):
 def test_what_cannot_work_is_refused(photos, make, message):
     with pytest.raises(UsageError, match=message):
         list(Loader(photos, 2, transform=make()))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_field_that_a_view_changes_only_sometimes_is_right_in_every_sample(tmp_path, in_place):
+    samples = [{"image": photo(0), "steering": np.array([n + 1.0]), "same": np.array([n])} for n in range(4)]
+
+    def mirror_odd_rows(sample, rng):
+        if sample.row % 2 and in_place:
+            sample["steering"] *= -1
+        elif sample.row % 2:
+            sample["steering"] = -sample["steering"]
+        return sample
+
+    transform = Views(a=mirror_odd_rows, b=unchanged)
+    (batch,) = Loader(converted(tmp_path / "out", samples, image="image"), 4, transform=transform)
+    assert batch.keys() == {"a", "b", "steering", "a_steering", "same", "__index__"}
+    assert (batch["steering"][:, 0].tolist(), batch["a_steering"][:, 0].tolist()) == ([1, 2, 3, 4], [1, -2, 3, -4])
