@@ -91,7 +91,8 @@ class Uploader(TensorDelivery, ABC):
         """The batch on the device. Waits for the copy to end, so that its buffers cannot be reused too early."""
         with self._queue():
             moves = {name: partial(self._on_device, name, field_of(batch, name)) for name in batch}
-            return Sample({name: finished_value(batch, name, move) for name, move in moves.items()}, batch.fields)
+            fields = {**batch.fields, **{name: field for name, (field, _) in self._resident.items()}}
+            return Sample({name: finished_value(batch, name, move) for name, move in moves.items()}, fields)
 
     @abstractmethod
     def hand_over(self, batch: Batch) -> Batch:

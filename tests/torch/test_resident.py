@@ -13,7 +13,7 @@ from shardkit import DamagedError, UsageError
 from shardkit.kernels.gather import WRONG_CHECKSUM
 from shardkit.read.views import Subset
 from shardkit.torch import IOOptions, Loader
-from shardkit.transforms import Compose, RandomCrop, RandomFlip
+from shardkit.transforms import Compose, CutMix, RandomCrop, RandomFlip
 from tests.datasets import write_numbered
 from tests.torch.helpers import assert_numbered, assert_same, converted, nothing_left, positions
 from tests.torch.test_device import CpuUploader, devices, forms, needs_gpu
@@ -215,3 +215,9 @@ def test_cuda_holds_the_samples_once_and_until_the_loader_goes(tmp_path):
             assert size <= torch.cuda.memory_allocated() - before < 1.1 * size
     del loader, batch
     assert torch.cuda.memory_allocated() - before < 0.1 * size
+
+
+def test_a_batch_transform_knows_the_roles_of_fields_on_the_device(tmp_path, monkeypatch):
+    samples = [{"image": np.full((8, 8, 3), n, np.uint8), "mask": np.full((8, 8), n, np.uint8)} for n in range(5)]
+    dataset = converted(tmp_path / "out", samples, image="image", axes="hwc")
+    assert set(assert_as_from_shards(dataset, True, monkeypatch, batch_transform=CutMix())) == {"image", "mask"}
