@@ -179,6 +179,14 @@ def _shared_fields(
         raise UsageError(f"The datasets have no field in common: {held}. Convert with --fields NEW=OLD to rename some.")
     if others := sorted({name for part in parts for name in part.fields} - set(names)):
         warnings.warn(f"The mix leaves out {some(list(map(repr, others)))}, which some datasets lack.", stacklevel=4)
+    masks = [repr(name) for name in names if parts[0].fields[name].role == "mask"]
+    for part, ids in zip(parts, class_ids, strict=True):
+        if masks and ids is not None and (ids != np.arange(len(ids))).any():
+            warnings.warn(
+                f"{_where(part)}: its classes have other ids in the mix, but {some(masks)} keeps its own. If those are "
+                "class ids, renumber them in a transform at conversion.",
+                stacklevel=4,
+            )
     shared = [{name: part.fields[name] for name in names} for part in parts]
     for part, ids, fields in zip(parts, class_ids, shared, strict=True):
         if ids is not None and classes and (label := fields.get("label")) and label.dtype:

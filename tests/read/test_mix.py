@@ -212,3 +212,13 @@ def test_other_types_are_refused(parts, tmp_path):
     other = written(tmp_path, [{"x": np.zeros(3), "n": 9, "animal": "dog", "label": 0}], ["dog"])
     with pytest.raises(UsageError, match="cannot be mixed: the types of 'x' differ"):
         mix([parts[0], other], [1, 1])
+
+
+def test_masks_that_keep_their_ids_beside_renumbered_classes_earn_a_warning(tmp_path):
+    samples = [{"image": np.zeros((4, 4, 3), np.uint8), "mask": np.ones((4, 4), np.uint8), "label": 1}]
+    first, second = (
+        written(tmp_path / names, samples, list(names), image="image", axes="hwc") for names in ("ab", "ba")
+    )
+    with pytest.warns(UserWarning, match="ba: its classes have other ids in the mix, but 'mask' keeps") as caught:
+        assert mix([first, second], [1, 1]).column("label").tolist() in ([0, 1], [1, 0])
+    assert len(caught) == 1
