@@ -124,7 +124,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         assert loader._pass and loader._pass.latest
         latest = loader._pass.latest
         rows, progress = len(latest.positions), self.accelerator.gradient_state
-        if progress.end_of_dataloader and progress.remainder > 0:  # On all ranks, as a sharded model needs.
+        # A batch_transform may have made other rows, as by joining two views, and then any of them may be a filler's.
+        has_own_rows = all(len(value) == rows for value in inputs.values() if _has_rows(value))
+        if has_own_rows and progress.end_of_dataloader and progress.remainder > 0:  # On all ranks, for sharded models.
             real = slice(max(1, rows - latest.fillers))
             own = {name: value[real] if _has_rows(value) else value for name, value in inputs.items()}
             loss = step(model, own, True)[0]

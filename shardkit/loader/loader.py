@@ -209,7 +209,7 @@ class Loader:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _pass=None, _open_passes=0, _idle_workers=None, _even_batches=True)
         if in_source_order:
-            twin._order, twin.drop_last = Order(self.dataset, False, self._seed), False
+            twin._order, twin.drop_last = Order(self.dataset, False, seed=0), False  # As `dataset[i]` gives them.
             twin._reading, twin._resident = replace(self._reading, reads_runs=False), None
         twin._move_to(Cursor())
         return twin

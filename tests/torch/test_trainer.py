@@ -5,10 +5,13 @@ import inspect
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 import shardkit
 from shardkit import UsageError
 from shardkit.torch import Loader
+from shardkit.transforms import MixUp
+from tests import objects
 from tests.torch.helpers import converted
 from tests.torch.trainers import arguments, tiny_vit, weights_of, write_pictures
 
@@ -139,3 +142,30 @@ PIXELS = np.full((1, 1, 1), 7, np.uint8)
 def test_fields_reach_the_model_under_its_names_with_padding_masked(make, tmp_path, samples, options, expected):
     make(Loader(converted(tmp_path / "out", samples, **options), 2), model := Recorder()).evaluate()
     assert model.got == expected
+
+
+def test_mixed_labels_train_with_a_loss_of_ones_own(make, pictures):
+    trainer = make(Loader(pictures, 4, batch_transform=MixUp(num_classes=3)), max_steps=1, save_strategy="no")
+    trainer.compute_loss_func = lambda outputs, labels, num_items_in_batch: cross_entropy(outputs.logits, labels)
+    trainer.train()
+    predicted = trainer.predict(Loader(pictures, 3))
+    loss = cross_entropy(torch.tensor(predicted.predictions), torch.tensor(pictures.column("label")))
+    assert predicted.metrics["test_loss"] == pytest.approx(loss.item(), abs=1e-5)
+
+
+def test_a_detector_gets_its_lists_of_targets(make, tmp_path):
+    def as_targets(batch, rng):
+        return {"pixel_values": batch["image"], "labels": [{"boxes": boxes} for boxes in batch["boxes"]]}
+
+    def count_boxes(results):
+        return {"boxes": [len(target["boxes"]) for batch in results.label_ids for target in batch]}
+
+    loader = Loader(objects.converted(tmp_path / "out"), 3, ragged="list", batch_transform=as_targets)
+    trainer = make(loader, Recorder(), eval_do_concat_batches=False)
+    trainer.compute_metrics = count_boxes
+    assert trainer.evaluate()["eval_boxes"] == objects.COUNTS
+
+
+def test_predictions_for_a_mix_are_in_its_order_whatever_the_seed(make, pictures):
+    mixed = shardkit.mix([pictures, pictures.select([1, 2])], [1, 1], 9)
+    assert make(None).predict(Loader(mixed, 2, seed=3)).label_ids.tolist() == mixed.column("label").tolist()
