@@ -119,12 +119,19 @@ class _Mixing(ABC):
         """Class ids as one-hot rows. Other labels stay as they are."""
         if labels.ndim == 2 and self.num_classes not in (None, labels.shape[1]):
             raise self._error(f"has num_classes={self.num_classes}, but the labels have {labels.shape[1]} columns")
-        if labels.ndim == 2 or _is_float(labels):
+        if _is_float(labels):
+            return labels
+        is_here = str(getattr(labels, "device", "cpu")) == "cpu"  # Looking at values on a GPU would wait for it.
+        if labels.ndim == 2:
+            if labels.max() > 1 if is_here else classes > 2 and labels.shape[1] != classes:
+                raise self._error(
+                    "cannot blend rows of class ids, such as those of windows(). Keep one id for each sample in a "
+                    "transform, or make the labels floats if they are amounts"
+                )
             return labels
         if not classes:
             raise self._error("cannot tell the number of classes from the dataset. Give num_classes=")
-        # Looking at ids on a GPU would wait for it, and there `one_hot` checks them.
-        if str(getattr(labels, "device", "cpu")) == "cpu" and not 0 <= labels.min() <= labels.max() < classes:
+        if is_here and not 0 <= labels.min() <= labels.max() < classes:  # On a GPU, `one_hot` checks them.
             span = f"{int(labels.min())} to {int(labels.max())}"
             raise self._error(f"has {classes} classes, but the labels run from {span}. Correct them or num_classes=")
         if _is_tensor(labels):

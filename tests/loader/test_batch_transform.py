@@ -165,3 +165,11 @@ def test_masks_can_be_the_only_targets_and_clips_keep_all_real_frames(plain):
 def test_what_would_go_wrong_is_refused(plain, options, message):
     with pytest.raises(UsageError, match=message):
         list(Loader(plain, 7, **options))
+
+
+def test_rows_of_class_ids_are_not_blended_as_amounts():
+    batch, rng = {"image": np.zeros((2, 4, 4, 3), np.float32), "label": np.array([[0], [2]])}, np.random.default_rng(0)
+    with pytest.raises(UsageError, match="cannot blend rows of class ids"):
+        MixUp()(batch, rng)
+    assert MixUp(num_classes=3)({**batch, "label": batch["label"][:, 0]}, rng)["label"][:, 1].tolist() == [0, 0]
+    assert MixUp()({**batch, "label": batch["label"] * 1.0}, rng)["label"].sum() == pytest.approx(2)
