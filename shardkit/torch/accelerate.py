@@ -38,7 +38,8 @@ def shown_to_accelerate(watched: Pass, steps: Steps) -> Iterator[None]:
         yield
         return
     last = steps.end_of(len(steps) - 1) - steps.end_of(len(steps) - 2)
-    state._add_dataloader(progress := _Progress(watched, last if steps.even and last % steps.world_size else 0))
+    has_fillers = last % steps.world_size if steps.even else last < steps.world_size
+    state._add_dataloader(progress := _Progress(watched, last if has_fillers else 0))
     try:
         yield
     finally:
@@ -53,18 +54,21 @@ class SchedulerWatch:
     """
 
     def __init__(self) -> None:
-        self._steps: WeakKeyDictionary[Any, int] | None = None
-        """The step at which each such scheduler was first seen."""
+        self._has_warned = False
+        self._steps: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        """The step at which each such scheduler was found in this pass."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SchedulerWatch, ()
 
-    def check(self) -> None:
-        """Call after the loop has worked on a batch."""
-        if self._steps is None:
+    def check(self, delivered: int) -> None:
+        """Call with each batch of a pass. Looking begins at the second, so that a peek costs nothing."""
+        if self._has_warned or delivered < 2:
+            return
+        if delivered == 2:
             self._steps = WeakKeyDictionary({found: found.last_epoch for found in _multiplied_schedulers()})
-        if any(scheduler.last_epoch != first for scheduler, first in self._steps.items()):
-            self._steps.clear()
+        elif self._steps and any(scheduler.last_epoch != first for scheduler, first in self._steps.items()):
+            self._has_warned = True
             ranks = _accelerate_ranks()
             warnings.warn(
                 f"accelerate moves the prepared scheduler {ranks} times for each step, but len(loader) counts one "

@@ -77,8 +77,7 @@ class Loader(loader.Loader):
         raise AttributeError("A Loader has no prefetch_factor. IOOptions(memory=...) says how far it reads ahead.")
 
     def _note_progress(self, this: Pass, start: Cursor, restarts: int, batch: Batch) -> Batch:
-        if this.delivered > 1:  # A peek may come before the scheduler is prepared.
-            self._schedulers.check()
+        self._schedulers.check(this.delivered)
         return super()._note_progress(this, start, restarts, batch)
 
     def _float_name(self, dtype: Any) -> str:

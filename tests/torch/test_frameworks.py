@@ -91,7 +91,7 @@ def test_accelerate_accumulates_and_schedules_as_with_a_dataloader(launch):
         assert ours["syncs"] == theirs["syncs"] == [False, True, False, True, True] * 2
         assert ours["rates"] == pytest.approx(theirs["rates"]) and ours["rates"][-1] == 0 < ours["rates"][-2]
         assert ours["weights"] == pytest.approx(theirs["weights"], abs=1e-6)
-        assert ours["gathered"] == [list(range(count)) for count in EVALUATED]
+        assert ours["gathered"] == [list(range(count)) for count in (*EVALUATED, 3)]
         for stop in (5, 7):
             resumed = results["accumulated"][str(stop)]
             assert (resumed["rates"], resumed["weights"]) == (ours["rates"][stop:], ours["weights"])

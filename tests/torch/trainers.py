@@ -76,15 +76,17 @@ def accelerated(path, folder, use_loader, resume=None):
         [at for batch in evaluated for at in accelerator.gather_for_metrics(batch["__index__"]).tolist()]
         for evaluated in (Loader(shardkit.open(path).select(slice(n)), 2, even_batches=True) for n in EVALUATED)
     ]
+    singly = Loader(shardkit.open(path).select(slice(3)), 1)
+    gathered.append([at for batch in singly for at in accelerator.gather_for_metrics(batch["__index__"]).tolist()])
     return {"rates": rates, "syncs": syncs, "weights": weights_of(model), "gathered": gathered}
 
 
 def scheduler_warnings(path, split_batches, is_stepped=True):
-    """What two epochs warn of, where the loop was peeked at before the scheduler was prepared."""
+    """What two epochs warn of, where one more came before the scheduler was prepared."""
     from accelerate import Accelerator, DataLoaderConfiguration
 
     accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(split_batches=split_batches))
-    next(iter(loader := Loader(path, BATCH_SIZE)))
+    list(loader := Loader(path, BATCH_SIZE))
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
     optimizer, scheduler = accelerator.prepare(optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
     with warnings.catch_warnings(record=True) as caught:
