@@ -38,6 +38,7 @@ _MOST_STEPS = 64
 _MOST_SAMPLES_AWAITED = 1024  # One read shows no progress until it ends, and slow storage must not seem stalled.
 _SAMPLES_PLANNED_AT_ONCE = 8192
 _BYTES_PLANNED_AT_ONCE = 16 << 20
+_PLANS_IN_READ_AHEAD = 10
 PlannedSteps = tuple[Sequence[Step], ReadPlan]
 
 
@@ -166,7 +167,8 @@ class ReadSettings:
         samples, done = _SAMPLES_PLANNED_AT_ONCE, 0
         if self.reads_runs or any(field.in_parts for field in self.fields.values()):
             # Planning then also fetches ahead, or goes tile by tile.
-            samples = min(samples, _BYTES_PLANNED_AT_ONCE // self.dataset.locator.sample_bytes)
+            planned = max(_BYTES_PLANNED_AT_ONCE, self._read_ahead_bytes() // _PLANS_IN_READ_AHEAD)
+            samples = min(samples, planned // self.dataset.locator.sample_bytes)
         for step in steps:
             group = [step, *islice(steps, max(0, min(done, samples // len(step.positions)) - 1))]
             done += len(group)

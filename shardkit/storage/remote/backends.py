@@ -30,6 +30,7 @@ _PLAIN_SETTINGS = {
     *("use_listings_cache", "skip_instance_cache", "client_kwargs", "config_kwargs", "session_kwargs"),
 }
 """Those that a `Link` does justice to. With any other, such as a proxy or a key for encryption, the backend reads."""
+_REPLY_SECONDS = 60  # s3fs's 15 s would run out while a slow link still drains the socket's buffer.
 _SIGNED_SECONDS = 300  # botocore renews temporary keys ten minutes or more before they end.
 
 
@@ -140,7 +141,11 @@ class Backend:
         if self._kind == "s3":
             # Ten connections would be the limit on any real network, and botocore's retries ignore Retry-After.
             retries = {} if "AWS_MAX_ATTEMPTS" in os.environ else {"retries": {"total_max_attempts": 1}}
-            defaults["config_kwargs"] = {"max_pool_connections": MOST_AT_ONCE, **retries}
+            defaults["config_kwargs"] = {
+                "max_pool_connections": MOST_AT_ONCE,
+                "read_timeout": _REPLY_SECONDS,
+                **retries,
+            }
         elif self._kind == "http":
             defaults["client_kwargs"] = {"trust_env": True, "requote_redirect_url": False}
         elif self._kind == "gcs" and {"http", "https"} & urllib.request.getproxies().keys():

@@ -43,6 +43,9 @@ class _Fetch:
     born: int = 0
     """How many bytes the reader had handed out when this was requested ahead."""
     reply: Future[Bytes] = field(init=False)
+    data: Bytes = field(init=False)
+    address: int = 0
+    """Of `data`, once that has come."""
 
 
 class RemoteReader(RangeReader):
@@ -65,28 +68,27 @@ class RemoteReader(RangeReader):
         self._closed = False
 
     def read(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> None:
-        held, offsets = self._fetched(ranges)
-        for data, offset, length, start in zip(held, offsets, ranges.lengths.tolist(), starts.tolist(), strict=True):
-            out[start : start + length] = data[offset : offset + length]
+        columns = (column.tolist() for column in (ranges.offsets, ranges.lengths, starts))
+        for span, offset, length, start in zip(self._fetched(ranges), *columns, strict=True):
+            out[start : start + length] = span.data[offset - span.offset :][:length]
 
     def read_checked(self, pieces: Int64s, out: NDArray[np.uint8], starts: Int64s) -> list[int]:
         if not self.checks_for_free:
             return super().read_checked(pieces, out, starts)
-        held, offsets = self._fetched(Ranges.of(pieces))
-        numbers = {id(data): data for data in held}
-        table = np.array([(data.ctypes.data, len(data), -1) for data in numbers.values()], np.int64).reshape(-1, 3)
-        rows = {key: row for row, key in enumerate(numbers)}
-        in_memory = pieces.copy()
-        in_memory[:, FILE], in_memory[:, OFFSET] = [rows[id(data)] for data in held], offsets
+        spans = self._fetched(Ranges.of(pieces))
+        table = np.array([(span.address, span.length, -1) for span in spans], np.int64).reshape(-1, 3)
+        in_memory = pieces.copy()  # Each piece's reply stands for its file.
+        in_memory[:, FILE] = np.arange(len(spans))
+        in_memory[:, OFFSET] -= np.array([span.offset for span in spans], np.int64)
         wrong = []
         for number in np.flatnonzero(gather(table, in_memory, out, starts, True).outcomes).tolist():
             _, offset, length, checksum = in_memory[number].tolist()  # The kernel also leaves what was swapped out.
-            out[starts[number] :][:length] = data = held[number][offset : offset + length]
+            out[starts[number] :][:length] = data = spans[number].data[offset : offset + length]
             wrong += [number] if crc32c(data.data) != checksum else []
         return wrong
 
-    def _fetched(self, ranges: Ranges) -> tuple[list[Bytes], list[int]]:
-        """For each range, the reply that holds it, and its offset in that."""
+    def _fetched(self, ranges: Ranges) -> list[_Fetch]:
+        """For each range, the request whose reply holds it, once all have come."""
         files, offsets, lengths = (column.tolist() for column in ranges)
         spans, requested = self._take_ahead(files, offsets, lengths), []
         try:
@@ -98,15 +100,16 @@ class RemoteReader(RangeReader):
                     for member in lacking[members].tolist():
                         spans[member] = span
             holders = cast(list[_Fetch], spans)
-            replies = {span: span.reply.result() for span in dict.fromkeys(holders)}
+            for holder in holders:
+                if not holder.address:
+                    holder.data = holder.reply.result()
+                    holder.address = holder.data.ctypes.data
         except CancelledError:
             raise StorageError("The reader was closed during a read.") from None
         finally:
             for reply in requested:
                 reply.cancel()
-        return [replies[span] for span in holders], [
-            at - span.offset for span, at in zip(holders, offsets, strict=True)
-        ]
+        return holders
 
     def will_need(self, ranges: Ranges) -> None:
         with self._lock:
