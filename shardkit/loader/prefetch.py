@@ -20,6 +20,7 @@ UNKNOWN_SIZE = 2**60
 
 _JOBS_AHEAD = 6  # Enough to ride out jitter. More only cools the processor's cache, unless threads would idle.
 _FREE_WORKING_BYTES = 128 << 20  # Ordinary tasks always fit in this, so a small budget does not stop the threads.
+_LOOK_SECONDS = 0.25  # A Ctrl-C that comes just before a wait begins is not seen until it ends.
 _JOIN_SECONDS = 3.0
 _LEAVING_SECONDS = 1.0
 
@@ -121,7 +122,7 @@ class Prefetcher:
                 if self._closed:
                     leave_if_exiting()
                     raise LoaderError("The reading threads have been stopped.")
-                self._progress.wait(self._patience(asked))
+                self._progress.wait(min(self._patience(asked), _LOOK_SECONDS))
             flight = self._flights.popleft()
             self._handed_over = [flight.size]
         if flight.error is not None:
@@ -145,16 +146,16 @@ class Prefetcher:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(max(0, deadline - perf_counter()))
 
-    def _patience(self, asked: float) -> float | None:
+    def _patience(self, asked: float) -> float:
         """How much longer to wait. Raises once no thread has moved and no byte has come for the whole timeout."""
         if self._timeout is None:
-            return None
+            return float("inf")
         moves = [asked, *(clock.since for clock in self.clocks)]
         if any(clock.stage in ("read", "index") for clock in self.clocks):
             moves.append(Arrivals.latest)
         left = max(moves) + self._timeout - perf_counter()
         if left > 0:
-            return min(left, threading.TIMEOUT_MAX)
+            return left
         stuck = [clock for clock in self.clocks if clock.stage != IDLE]
         doing = "; ".join(sorted({f"{c.stage} of {c.subject}" if c.subject else c.stage for c in stuck})[:3])
         raise LoaderError(

@@ -58,7 +58,7 @@ class Background(Executor):
 
 
 def _run(future: Future[Result], call: Callable[[], Result]) -> None:
-    _own.is_stopped = future.cancelled
+    stop_when(future.cancelled)
     with suppress(InvalidStateError):  # It was cancelled meanwhile.
         try:
             check_stop()
@@ -68,6 +68,11 @@ def _run(future: Future[Result], call: Callable[[], Result]) -> None:
         else:
             future.set_result(result)
     del _own.is_stopped
+
+
+def stop_when(is_stopped: Callable[[], bool]) -> None:
+    """Have this thread's waits end with CancelledError once `is_stopped` says so."""
+    _own.is_stopped = is_stopped
 
 
 def check_stop() -> None:

@@ -3,6 +3,7 @@
 import io
 from abc import abstractmethod
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -64,7 +65,7 @@ class _S3Upload(Upload):
 
     def discard(self) -> None:
         if "UploadId" in self._names:
-            with suppress(StorageError):
+            with suppress(StorageError, CancelledError):
                 _call_s3(self._url, "abort_multipart_upload", patience=BRIEF, **self._names)
 
     def _send(self, part: bytearray, is_last: bool) -> None:

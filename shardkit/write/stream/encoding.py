@@ -1,5 +1,6 @@
 """Encodes a stream's samples on threads, and writes them in order into one shard after another."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ from shardkit.errors import ShardkitError, UsageError
 from shardkit.formats.block import Block
 from shardkit.formats.container import Record
 from shardkit.formats.manifest import WORK_FOLDER
+from shardkit.parallel.background import stop_when
 from shardkit.parallel.executor import TaskState
 from shardkit.sources.samples import SourceSample
 from shardkit.write.blocks import prepare_block, samples_per_block
@@ -124,7 +126,9 @@ class Encoder:
         self._run: Run | None = None
         self._waiting: deque[tuple[Future[None], int]] = deque()
         self._cores, self._state = cores, TaskState()
-        self._preparing, self._writing = ThreadPoolExecutor(cores, THREAD_NAME), ThreadPoolExecutor(1, THREAD_NAME)
+        self._closing = threading.Event()  # Ends a wait for a busy server.
+        self._preparing = ThreadPoolExecutor(cores, THREAD_NAME)
+        self._writing = ThreadPoolExecutor(1, THREAD_NAME, stop_when, (self._closing.is_set,))
 
     def room(self) -> dict[str, Any]:
         """Arrays into which those of the next sample are best copied."""
@@ -151,6 +155,7 @@ class Encoder:
     def close(self) -> None:
         """End the threads, and drop the shards that are unfinished."""
         self._state.threads = 0
+        self._closing.set()
         for threads in (self._preparing, self._writing):
             threads.shutdown(cancel_futures=True)
         self._run = None
