@@ -12,6 +12,7 @@ from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 from shardkit.errors import LoaderError
+from shardkit.parallel.background import stop_when
 from shardkit.read.fetch import IDLE, StageTimer
 from shardkit.storage.ranges import Arrivals
 
@@ -164,6 +165,7 @@ class Prefetcher:
         )
 
     def _serve(self, start_thread: Callable[[], StageTimer]) -> None:
+        stop_when(lambda: self._closed)
         clock = start_thread()
         self.clocks.append(clock)
         while self._serve_one(clock):

@@ -87,6 +87,15 @@ def wait_for(has_happened: Callable[[float], object]) -> None:
         check_stop()
 
 
+def result_of(future: Future[Result]) -> Result:
+    """`future.result()`, as a wait that can be stopped."""
+    while not future.done():
+        with suppress(TimeoutError):
+            future.exception(_LOOK_SECONDS)
+        check_stop()
+    return future.result()
+
+
 def pause(seconds: float) -> None:
     end = monotonic() + seconds
     while (left := end - monotonic()) > 0:

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import StorageError, UsageError, storage_errors
 from shardkit.kernels.gather import CHECKSUM
+from shardkit.parallel.background import result_of
 from shardkit.storage.local.reader import LocalReader
 from shardkit.storage.ranges import CacheSettings, Int64s, RangeReader, Ranges, ReadHints
 from shardkit.storage.remote.reader import Bytes, RemoteReader
@@ -184,7 +185,7 @@ class CachedReader(RangeReader):
         """Fetch the blocks that these ranges need, and say which ranges the copy then holds."""
         local = self._fits_in_copy(ranges)
         for fill in (fills := self._fill(_some(ranges, local))):
-            fill.result()
+            result_of(fill)
         if not self._may_fill:
             local &= self._are_filled(ranges, local)
         self.waits = self._local.waits or not local.all() or bool(self._filling) or bool(fills)

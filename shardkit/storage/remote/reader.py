@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from shardkit import kernels
 from shardkit.errors import StorageError
 from shardkit.kernels.gather import FILE, OFFSET, crc32c, gather
+from shardkit.parallel.background import result_of
 from shardkit.storage.buffers import BufferPool
 from shardkit.storage.ranges import Int64s, RangeReader, Ranges, ReadHints, SeekableStream, join_ranges
 from shardkit.storage.remote.requests import endpoint_of
@@ -102,7 +103,7 @@ class RemoteReader(RangeReader):
             holders = cast(list[_Fetch], spans)
             for holder in holders:
                 if not holder.address:
-                    holder.data = holder.reply.result()
+                    holder.data = result_of(holder.reply)
                     holder.address = holder.data.ctypes.data
         except CancelledError:
             raise StorageError("The reader was closed during a read.") from None
