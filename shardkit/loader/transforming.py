@@ -23,7 +23,7 @@ from shardkit.read.read_plan import ReadPlan
 from shardkit.read.sample import Sample
 from shardkit.transforms.base import Run, segments
 from shardkit.transforms.strong.erasing import Pending, normalized_later
-from shardkit.transforms.views import Views, detached, lent, taken_back
+from shardkit.transforms.views import Views, detached, view_result
 
 Transform = Callable[[Sample, np.random.Generator], Mapping[str, Any]]
 
@@ -96,8 +96,8 @@ class TransformedJob(BatchJob):
     def _view(self, views: Views, samples: Iterable[Any], draws: Draws, first: int) -> Iterator[Any]:
         given, made = list(map(detached, samples)), []
         for view in views.views.values():
-            copies = list(map(lent, given))
-            made.append(list(map(taken_back, given, copies, self._through(view, copies, draws, first))))
+            copies = list(map(detached, given))
+            made.append(list(map(view_result, given, copies, self._through(view, copies, draws, first))))
         return map(views.joined, given, zip(*made, strict=True))
 
     def _apply(self, run: Run, samples: Iterable[Any], draws: Draws, first: int) -> Iterator[Any]:

@@ -29,9 +29,9 @@ class Views(Branching):
     def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         results = []
         for transform in self.views.values():
-            if (result := transform(copy := lent(sample), rng)) is None:
+            if (result := transform(copy := detached(sample), rng)) is None:
                 return result
-            results.append(taken_back(sample, copy, result))
+            results.append(view_result(sample, copy, result))
         return self.joined(sample, results)
 
     def __repr__(self) -> str:
@@ -69,29 +69,20 @@ class Views(Branching):
 
 
 def detached(sample: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy with its own pixels and coordinates, since a user's function may write into them."""
-    copy = sample.copy() if isinstance(sample, Sample) else dict(sample)
-    for name, role in roles_in(sample).items():
-        if role is not NO_ROLE and isinstance(sample[name], np.ndarray):
-            copy[name] = sample[name].copy()
-    return copy
-
-
-def lent(sample: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy for one view, with its own arrays."""
+    """A copy with its own arrays, since a user's function may write into them."""
     copy = sample.copy() if isinstance(sample, Sample) else dict(sample)
     copy.update({name: value.copy() for name, value in sample.items() if isinstance(value, np.ndarray)})
     return copy
 
 
-def taken_back(sample: Mapping[str, Any], copy: Mapping[str, Any], result: Mapping[str, Any]) -> dict[str, Any]:
-    """A view's result, with the sample's own arrays for those of its `lent` copy that were left alone."""
-    result, roles = detached(result), roles_in(sample)
+def view_result(sample: Mapping[str, Any], copy: Mapping[str, Any], result: Mapping[str, Any]) -> dict[str, Any]:
+    """What a view made of a `detached` copy. Arrays without a role that it left alone are the sample's own again."""
+    kept, roles = detached(result), roles_in(sample)
     for name, value in result.items():
         is_plain = isinstance(value, np.ndarray) and roles.get(name, NO_ROLE) is NO_ROLE
-        if is_plain and value is copy.get(name) and value.tobytes() == sample[name].tobytes():
-            result[name] = sample[name]
-    return result
+        if is_plain and value is copy.get(name) and kept[name].tobytes() == sample[name].tobytes():
+            kept[name] = sample[name]
+    return kept
 
 
 def _is_length(field: Field | None) -> bool:
