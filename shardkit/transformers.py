@@ -14,6 +14,7 @@ import_extra("transformers", "transformers", "shardkit.transformers")
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
+from accelerate.utils import send_to_device  # noqa: E402
 from transformers.trainer_utils import get_last_checkpoint  # noqa: E402
 
 from shardkit.loader.delivery import INDEX, Batch  # noqa: E402
@@ -110,9 +111,19 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not isinstance(dataloader, _Feed):
             return super().evaluation_loop(dataloader, *more, **options)
         step = partial(self._step_without_fillers, self.prediction_step, dataloader.loader)
+        changed = _changed(self, prediction_step=step, gather_function=partial(self._gathered, self.gather_function))
         # Each rank's loss must be the mean of its own samples, since it is weighted by their number.
-        with _changed(self, prediction_step=step), _changed(self.args, average_tokens_across_devices=False):
+        with changed, _changed(self.args, average_tokens_across_devices=False):
             return super().evaluation_loop(dataloader, *more, **options)
+
+    def _gathered(self, gather: Callable[[Any], Any], values: Any) -> Any:
+        """All ranks' values. A detector's targets are one dict for each sample, whose tensors are not batches."""
+        if not (isinstance(values, list) and all(isinstance(value, Mapping) for value in values)):
+            return gather(values)
+        if self.args.eval_do_concat_batches and not self.args.batch_eval_metrics:
+            raise UsageError("Joining batches would merge their samples' targets. Set eval_do_concat_batches=False.")
+        gathered = self.accelerator.gather_for_metrics(send_to_device(values, "cpu"), use_gather_object=True)
+        return send_to_device(gathered, self.args.device)
 
     def _step_without_fillers(
         self, step: Callable[..., Any], loader: Loader, model: Any, inputs: Batch, *more: Any, **options: Any

@@ -121,3 +121,4 @@ def test_the_trainer_evaluates_and_predicts_each_sample_once(launch):
     for results in launch("torchrun"):
         evaluated = results["trainer-evaluated"]
         assert evaluated["found"] == pytest.approx(evaluated["expected"], abs=1e-5)
+        assert results["trainer-detected"] == [[at] * at for at in range(7)]

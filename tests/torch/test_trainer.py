@@ -11,9 +11,8 @@ import shardkit
 from shardkit import UsageError
 from shardkit.torch import Loader
 from shardkit.transforms import MixUp
-from tests import objects
 from tests.torch.helpers import converted
-from tests.torch.trainers import arguments, tiny_vit, weights_of, write_pictures
+from tests.torch.trainers import arguments, detected, tiny_vit, weights_of, write_pictures
 
 
 @pytest.fixture(scope="module")
@@ -153,17 +152,10 @@ def test_mixed_labels_train_with_a_loss_of_ones_own(make, pictures):
     assert predicted.metrics["test_loss"] == pytest.approx(loss.item(), abs=1e-5)
 
 
-def test_a_detector_gets_its_lists_of_targets(make, tmp_path):
-    def as_targets(batch, rng):
-        return {"pixel_values": batch["image"], "labels": [{"boxes": boxes} for boxes in batch["boxes"]]}
-
-    def count_boxes(results):
-        return {"boxes": [len(target["boxes"]) for batch in results.label_ids for target in batch]}
-
-    loader = Loader(objects.converted(tmp_path / "out"), 3, ragged="list", batch_transform=as_targets)
-    trainer = make(loader, Recorder(), eval_do_concat_batches=False)
-    trainer.compute_metrics = count_boxes
-    assert trainer.evaluate()["eval_boxes"] == objects.COUNTS
+def test_a_detectors_targets_are_kept_apart_or_refused(make, pictures, tmp_path):
+    with pytest.raises(UsageError, match="Set eval_do_concat_batches=False"):
+        detected(pictures, tmp_path)
+    assert detected(pictures, tmp_path, eval_do_concat_batches=False) == [[at] * at for at in range(7)]
 
 
 def test_predictions_for_a_mix_are_in_its_order_whatever_the_seed(make, pictures):

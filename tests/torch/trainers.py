@@ -167,6 +167,24 @@ def evaluated(path, folder):
     return {"found": found, "expected": expected}
 
 
+class Detector(torch.nn.Linear):
+    def forward(self, pixel_values, labels):
+        return {"loss": self.weight.sum(), "logits": pixel_values}
+
+
+def detected(dataset, folder, **options):
+    """The boxes that `predict` gathers, where the sample at position N has N boxes of that value."""
+    from shardkit.transformers import Trainer
+
+    def as_targets(batch, rng):
+        targets = [{"boxes": torch.full((max(at, 0), 4), at)} for at in batch["__index__"].tolist()]
+        return {"pixel_values": batch["image"], "labels": targets}
+
+    loader = Loader(dataset.select(slice(7)), BATCH_SIZE, batch_transform=as_targets)
+    batches = Trainer(Detector(1, 1), arguments(folder, **options)).predict(loader).label_ids
+    return [target["boxes"][:, 0].tolist() for batch in batches for target in batch]
+
+
 def run_all(root):
     path, folder = root / "pictures", root / "accelerated"
     runs = {"loader": accelerated(path, folder, True), "dataloader": accelerated(path, folder, False)}
@@ -176,5 +194,6 @@ def run_all(root):
         "warned": [scheduler_warnings(path, *case) for case in ([False], [True], [False, False])],
         "trainer": beside_a_dataloader(path, root / "trainer"),
         "trainer-resumed": {step or 0: resumed(path, root / "trainer", step) for step in (None, 2, 3, 4)},
+        "trainer-detected": detected(shardkit.open(path), root / "trainer", eval_do_concat_batches=False),
         "trainer-evaluated": evaluated(path, root / "trainer"),
     }
