@@ -11,6 +11,7 @@ from typing import Any
 
 from shardkit.errors import DamagedError, DataError, StorageError, storage_errors
 from shardkit.formats.containers import CONTAINERS
+from shardkit.formats.roles import PER_BOX, likely_classes
 from shardkit.formats.schema import Field, fields_from_json
 from shardkit.formats.versions import check_version, version_of
 from shardkit.kernels.gather import crc32c
@@ -79,6 +80,14 @@ class Manifest:
         """The split that it was written as, or "" for a dataset of its own."""
         split = self.writes[0].get("split") if self.writes else ""
         return split if isinstance(split, str) else ""
+
+    @property
+    def class_field(self) -> str:
+        """The field whose ids `classes` names: `label`, or else one with a row for each box."""
+        recorded = next((write["box_classes"] for write in self.writes if "box_classes" in write), None)
+        if not recorded and any(entry.name == "label" for entry in self.fields):
+            return "label"
+        return recorded or likely_classes(entry.name for entry in self.fields if entry.role == PER_BOX.name) or "label"
 
     @property
     def id(self) -> str:

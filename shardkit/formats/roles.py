@@ -1,6 +1,7 @@
 """The table of roles. A role says what an array means, and so how it follows a resize, crop, flip or patch."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 MovePairs = Callable[[NDArray[Any]], NDArray[Any]]
 """A change of geometry, as a function from (..., K, 2) of x and y to the same shape. It may change its argument."""
+CLASS_WORD = re.compile("categor|label|class", re.I)
 _THINNEST = 1e-3  # Of a pixel. Rounding can leave this much of a box that ends where a crop begins.
 
 
@@ -131,3 +133,8 @@ ROLES = {role.name: role for role in (IMAGE, MASK, POINTS, BOXES, INSTANCES, KEY
 """In the order in which a sample's fields are converted: the others follow the geometry of an image."""
 NO_ROLE = Role("", "any values")
 """The properties of a field that has no role."""
+
+
+def likely_classes(per_box: Iterable[str]) -> str | None:
+    """Which of some per-box fields holds each box's class, to judge by their names."""
+    return min(filter(CLASS_WORD.search, per_box), key=lambda name: name != "box_labels", default=None)

@@ -18,6 +18,7 @@ from shardkit.loader.order import Step
 from shardkit.loader.prefetch import UNKNOWN_SIZE
 from shardkit.read.fetch import Fetcher
 from shardkit.read.locator import ClipLengths
+from shardkit.read.objects import roles_of, warn_if_out_of_step
 from shardkit.read.permutation import derive_key
 from shardkit.read.read_plan import ReadPlan
 from shardkit.read.sample import Sample
@@ -74,11 +75,13 @@ class TransformedJob(BatchJob):
 
     def _transform(self, first: int, stop: int) -> None:
         stored = self._plan.samples(self._fetcher, first, stop)
+        roles = roles_of(self._plan.fields)
         with normalized_later(self._transformer.pending):
             samples = self._through(self._transformer.transform, stored, self._draws.part(first, stop), first)
             for number, result in enumerate(samples, first):
                 self._fetcher.clock.enter("convert")
                 fields = getattr(result, "fields", None) or self._plan.fields
+                warn_if_out_of_step(result, roles)
                 self._samples[number] = {
                     name: self._accept(name, value, fields, number) for name, value in result.items()
                 }

@@ -94,6 +94,12 @@ class Locator(ABC):
         return self.classes or list(label_order(stored.manifest for stored in self.shard_sets) or ()) or None
 
     @property
+    def class_field(self) -> str:
+        """The field that `label_names` describes."""
+        manifests = (stored.manifest for stored in self.shard_sets)
+        return next((manifest.class_field for manifest in manifests if manifest.classes), "label")
+
+    @property
     def pools(self) -> Sequence["Locator"]:
         """Datasets or views that are not drawn, and that together hold the samples of all epochs."""
         return [self]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import UsageError, whole_number
-from shardkit.formats.schema import Field
+from shardkit.formats.schema import Field, role_of
 from shardkit.read.locator import Locator, Selection, ShardSet
 from shardkit.read.permutation import Draw, derive_key, permute
 from shardkit.read.read_plan import inline_values, presence, renumbered
@@ -22,7 +22,6 @@ from shardkit.text import some
 _CYCLES = 3  # Keeps these keys apart from those of an epoch's order, views and transforms.
 _FINEST_SHARE = 10**9
 _MOST_SAMPLES = 2**63 // _FINEST_SHARE - 1
-_BOX_LABELS = "box_labels"
 
 
 class Mix(Locator):
@@ -104,22 +103,21 @@ class Mix(Locator):
 
     def _renumbered(self, number: int, selection: Selection) -> Selection:
         """A part's samples with the class ids of the mix."""
-        if (ids := self._class_ids[number]) is None:
+        ids, label = self._class_ids[number], self.fields.get(self._parts[number].class_field)
+        if ids is None or label is None or not label.dtype:
             return selection
-        extras = dict(selection.extras)
-        if (label := self.fields.get("label")) and label.dtype:
-            values = np.asarray(inline_values(selection, label.name))
-            new: NDArray[Any] = np.zeros((len(values), *map(int, label.shape)), label.numpy_dtype)  # type: ignore[arg-type]
-            present = presence(selection, label.name)
-            if _is_vector(self._parts[number]):
-                new[...] = _unknown(label)
-                new[..., ids] = values
-            else:
-                new[present] = renumbered(values[present], ids)
-            extras[label.name] = new
-        known = selection.new_ids.get(_BOX_LABELS)
-        new_ids = {_BOX_LABELS: ids if known is None else ids[known]} if _BOX_LABELS in self.fields else {}
-        return replace(selection, extras=extras, new_ids=new_ids)
+        if role_of(label).is_per_box:
+            known = selection.new_ids.get(label.name)
+            return replace(selection, new_ids={label.name: ids if known is None else ids[known]})
+        values = np.asarray(inline_values(selection, label.name))
+        new: NDArray[Any] = np.zeros((len(values), *map(int, label.shape)), label.numpy_dtype)  # type: ignore[arg-type]
+        present = presence(selection, label.name)
+        if _is_vector(self._parts[number]):
+            new[...] = _unknown(label)
+            new[..., ids] = values
+        else:
+            new[present] = renumbered(values[present], ids)
+        return replace(selection, extras={**selection.extras, label.name: new})
 
 
 def _where(part: Locator) -> str:
@@ -146,13 +144,14 @@ def _checked_shares(parts: Sequence[Locator], weights: Any) -> list[Fraction]:
 def _united_classes(parts: Sequence[Locator]) -> list[str] | None:
     """The first part's classes with their ids, and then those that each later part adds."""
     named = [part for part in parts if part.label_names]
-    labels = [field for name in ("label", _BOX_LABELS) if (field := parts[0].fields.get(name)) and field.dtype]
-    for part in parts:
-        if named and not part.label_names and any(all(field.name in p.fields for p in parts) for field in labels):
-            raise UsageError(
-                f"{_where(named[0])} and {_where(part)} cannot be mixed: classes are united by name, and the second "
-                "has no names for its labels. Convert it with --classes NAME,NAME,..."
-            )
+    for name, first in {part.class_field: part for part in reversed(named)}.items():
+        is_shared = all(name in part.fields and part.fields[name].dtype for part in parts)
+        for part in parts if is_shared else ():
+            if not part.label_names or part.class_field != name:
+                raise UsageError(
+                    f"{_where(first)} and {_where(part)} cannot be mixed: classes are united by name, and the second "
+                    f"has no names for its labels in {name!r}. Convert it with --classes NAME,NAME,..."
+                )
     return list(dict.fromkeys(name for part in named for name in part.label_names or ())) or None
 
 
@@ -189,7 +188,8 @@ def _shared_fields(
             )
     shared = [{name: part.fields[name] for name in names} for part in parts]
     for part, ids, fields in zip(parts, class_ids, shared, strict=True):
-        if ids is not None and classes and (label := fields.get("label")) and label.dtype:
+        label = fields.get(part.class_field)
+        if ids is not None and classes and label and label.dtype and not role_of(label).is_per_box:
             fields["label"] = _united_label(part, label, classes)
     return list(shared)
 

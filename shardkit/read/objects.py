@@ -69,21 +69,38 @@ def has_area(boxes: NDArray[Any]) -> NDArray[np.bool_]:
 def drop_empty(sample: MutableMapping[str, Any], roles: Mapping[str, Role]) -> None:
     """Drop a sample's empty boxes and their rows. Boxes that `windows()` has stacked keep their places."""
     for name, *others in _groups(roles):
-        if np.ndim(boxes := sample.get(name)) != 2:
+        if np.ndim(sample.get(name)) != 2:
             continue
-        assert boxes is not None
-        kept = has_area(boxes)
-        for key in (name, *others):
-            if (rows := sample.get(key)) is None:
-                continue
-            if (count := len(rows) if np.iterable(rows) else "no") != len(kept):
-                which = f"The sample {sample_name!r}" if (sample_name := getattr(sample, "name", "")) else "A sample"
-                raise UsageError(
-                    f"{which} has {len(kept)} boxes in {name!r}, but {count} rows in {key!r}. A transform that adds or "
-                    f"removes boxes must do the same to {', '.join(map(repr, others))}."
-                )
-            if not kept.all():
+        kept = has_area(sample[name])
+        if key := _out_of_step(sample, len(kept), others):
+            which = f"The sample {sample_name!r}" if (sample_name := getattr(sample, "name", "")) else "A sample"
+            count = len(sample[key]) if np.iterable(sample[key]) else "no"
+            raise UsageError(f"{which} has {len(kept)} boxes in {name!r}, but {count} rows in {key!r}. {_rule(others)}")
+        for key in () if kept.all() else (name, *others):
+            if (rows := sample.get(key)) is not None:
                 sample[key] = list(compress(rows, kept)) if isinstance(rows, list | tuple) else rows[kept]
+
+
+def warn_if_out_of_step(sample: Mapping[str, Any], roles: Mapping[str, Role]) -> None:
+    """Warn of rows that a function has parted from their boxes. That may be meant, as in padding to a fixed count."""
+    for name, *others in _groups(roles):
+        if np.iterable(boxes := sample.get(name)) and (key := _out_of_step(sample, len(boxes), others)):  # type: ignore[arg-type]
+            warnings.warn(
+                f"After the transform, {key!r} does not have one row for each box. {_rule(others)}", stacklevel=2
+            )
+
+
+def _out_of_step(sample: Mapping[str, Any], count: int, names: Iterable[str]) -> str | None:
+    """The first of these fields that does not have `count` rows."""
+    present = ((name, rows) for name in names if (rows := sample.get(name)) is not None)
+    return next((name for name, rows in present if not np.iterable(rows) or len(rows) != count), None)
+
+
+def _rule(per_box: Iterable[str]) -> str:
+    return (
+        f"A transform that adds or removes boxes must do the same to {', '.join(map(repr, per_box))}. Leave out with "
+        "fields= those that you do not need. Pass a built-in transform the sample itself: a plain dict has no roles."
+    )
 
 
 def drop_empty_rows(batch: MutableMapping[str, Any], fields: Mapping[str, Field]) -> None:

@@ -118,8 +118,10 @@ def _apply_options(listing: Listing, options: SourceOptions, known: Sequence[str
     keys = split_keys(listing, options, renames)
     objects = ObjectFields(listing, options)
     choose_fields(listing, options)
-    if box_classes := objects.class_field():
-        listing.classes = objects.assign_ids(box_classes, known, new_classes)
+    objects.check_forms()
+    listing.box_classes = objects.class_field()
+    if listing.box_classes:
+        listing.classes = objects.assign_ids(listing.box_classes, known, new_classes)
     else:
         listing.classes = assign_ids(listing, options, known, new_classes)
     if options.only:

@@ -273,6 +273,8 @@ class Listing:
     notices: list[str] = field(default_factory=list)
     classes: Sequence[str] | None = None
     """Class names by id. `Samples.load` gives `label` as ids already."""
+    box_classes: str | None = None
+    """The per-box field that holds the ids of `classes`, where `label` does not."""
     empty_classes: Sequence[str] = ()
     """Class names that no sample has."""
     label_names: dict[str, Sequence[str]] = field(default_factory=dict)

@@ -1,7 +1,6 @@
 """Drawing one sample for a contact sheet: its pictures, with masks and coordinates on them, and its caption."""
 
 import colorsys
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,11 +14,12 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from shardkit.formats.index.index import column_name
-from shardkit.formats.roles import BOXES, PER_BOX, POINTS, Role
+from shardkit.formats.roles import BOXES, PER_BOX, POINTS, Role, likely_classes
 from shardkit.formats.schema import Field, role_of
 from shardkit.read.fetch import Fetcher
 from shardkit.read.locator import Selection, Window
 from shardkit.read.objects import leading_boxes, roles_of
+from shardkit.read.permutation import Draw
 from shardkit.read.read_plan import ReadPlan
 from shardkit.read.stored import StoredDataset
 from shardkit.storage.ranges import ReadHints
@@ -41,7 +41,6 @@ _MASK_OPACITY = 0.4
 _POINT_RADIUS = 3
 _MOST_LABEL_VALUES = 8
 _NAME_HEIGHT, _LONGEST_NAME, _MOST_COLORS = 13, 24, 1 << 16
-_CLASS_FIELD = re.compile("label|categor|class|name", re.I)
 # Pillow's own font has few letters beyond ASCII, so one of the system's is tried first.
 _FONTS = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf", "LiberationSans-Regular.ttf")
 
@@ -156,7 +155,7 @@ def picture_fields(dataset: StoredDataset) -> list[Field]:
 
 
 def make_cell(dataset: StoredDataset, position: int) -> Cell:
-    (sample,) = dataset.locator.locate(np.array([position]), 0)
+    (sample,) = dataset.locator.locate(np.array([position]), Draw())
     cell = Cell(position, dataset.locator.name_of(sample.records[0]), _label(sample))
     present = [field for field in picture_fields(dataset) if dataset.index.present(field, sample.records)[0]]
     images, masks = [field for field in present if field.is_image], [field for field in present if field.is_mask]
@@ -231,13 +230,13 @@ def _marked(
 
 
 def _box_classes(sample: Selection) -> list[BoxClass]:
-    """The class of each box, from `box_labels` or else a per-box field with a like name. Empty if there is none."""
-    fields = [field for field in sample.stored.fields.values() if role_of(field) is PER_BOX]
-    fields = [field for field in fields if len(field.shape) < 2 and _CLASS_FIELD.search(field.name)]
-    chosen = min(fields, key=lambda field: field.name != "box_labels", default=None)
+    """The class of each box, from the per-box field that has or seems to have them. Empty if there is none."""
+    stored, named = sample.stored, sample.stored.manifest.class_field
+    fields = {name: field for name, field in stored.fields.items() if role_of(field) is PER_BOX and not field.shape[1:]}
+    chosen = fields.get(named if named in fields else likely_classes(fields) or "name")
     if chosen is None or (labels := _read(sample, chosen)) is None:
         return []
-    names = dict(enumerate(sample.stored.classes or ())) if chosen.name == "box_labels" else {}
+    names = dict(enumerate(stored.classes or ())) if chosen.name == named else {}
     return [
         BoxClass(label % _MOST_COLORS, names.get(label, str(label)))
         if isinstance(label, int)
@@ -338,7 +337,8 @@ DRAWERS: dict[str, Callable[[Image.Image, Role, NDArray[Any], Color], None]] = {
 
 def _label(sample: Selection) -> str | None:
     """The caption of the sample's label, with class names where there are any."""
-    field, classes = sample.stored.fields.get("label"), sample.stored.classes or []
+    field, manifest = sample.stored.fields.get("label"), sample.stored.manifest
+    classes = manifest.classes or () if manifest.class_field == "label" else ()
     if field is None or field.role or field.kind == "bytes" or (value := _read(sample, field)) is None:
         return None
     if field.kind == "array":

@@ -122,6 +122,9 @@ def moving_values(sample: Mapping[str, Any], owner: str) -> dict[str, Array]:
             )
         found[name] = np.asarray(value)
     if not any(role_in(fields, name).has_channels for name in found):
+        for name in (name for name in sample if role_in(fields, name).has_channels):
+            which = f"the sample {own!r}" if (own := getattr(sample, "name", None)) else "a sample"
+            raise UsageError(f"{owner} needs {name!r}, which {which} lacks. Leave such samples out with select().")
         raise UsageError(
             f"{owner} found no image among the fields {', '.join(map(repr, sample))}. "
             "Convert with --image FIELD to say which it is, and keep it in the Loader's fields=."

@@ -23,6 +23,7 @@ OWN_NAME = re.compile(r"shard-\d{5,}(-of-\d{5})?(-v\d+)?\.(tar|tfrecord)|index(-
 DEFAULT_SHARD_SIZE = 256_000_000
 MOST_SAMPLES_BY_DEFAULT = 250_000  # A writer holds its shard's index, which for tiny samples outweighs the data.
 _DEALING, _DRAWING = 101, 102  # Keep these permutations apart from each other and from an epoch's.
+_LABEL_KEYS = ("label_columns", "box_classes")
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class Plan:
     """By folder, the files of earlier writes that go once this one is committed."""
     label_columns: list[str] | None = None
     """The columns that a `label` vector is made of, in its order."""
+    box_classes: str | None = None
+    """The per-box field whose ids `classes` names."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -97,7 +100,7 @@ class Plan:
     def from_json(cls, entry: dict[str, Any]) -> "Plan":
         keys = ("generation", "append", "source", "options", "codecs", "classes", "datasets", "replaced")
         values = {**entry, "datasets": list(map(DatasetPlan.from_json, entry["datasets"]))}
-        return cls(**{key: values[key] for key in keys}, label_columns=entry.get("label_columns"))
+        return cls(**{key: values[key] for key in keys}, **{key: entry.get(key) for key in _LABEL_KEYS})
 
     @property
     def splits(self) -> list[str]:
@@ -135,7 +138,7 @@ class Plan:
         return {"generation": self.generation, **written, **inputs, **kind, **self._label_entry()}
 
     def _label_entry(self) -> dict[str, Any]:
-        return {"label_columns": self.label_columns} if self.label_columns else {}
+        return {key: value for key in _LABEL_KEYS if (value := getattr(self, key))}
 
     def is_committed_in(self, manifest: Manifest | None) -> bool:
         return manifest is not None and generation_of(manifest) == self.generation

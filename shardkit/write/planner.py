@@ -64,6 +64,7 @@ def new_plan(request: Request, datasets: list[DatasetPlan]) -> Plan:
         classes=classes,
         datasets=datasets,
         label_columns=list(request.listing.label_columns) or None,
+        box_classes=request.listing.box_classes if classes else None,
         **request.inputs(),
     )
     return request.out.with_free_names(plan)

@@ -145,3 +145,26 @@ def test_undeclared_boxes_stay_put_with_a_warning(tmp_path):
     shardkit.convert(tmp_path / "out", tmp_path / "declared", boxes="bbox", workers=1)
     for row in delivered(tmp_path / "declared", transform=RandomFlip(1)):
         assert_matches_its_image({"image": row["image"], "boxes": row["bbox"]})
+
+
+def test_rows_that_a_last_function_parts_from_their_boxes_get_a_warning(dataset):
+    def first_only(sample, rng):
+        return {**sample, "boxes": sample["boxes"][:1], "box_labels": sample["box_labels"][:1]}
+
+    with pytest.warns(UserWarning, match="'area' does not have one row for each box"):
+        delivered(dataset, transform=first_only)
+    assert len(delivered(dataset, transform=first_only, fields=["image", "boxes", "box_labels"])) == len(dataset)
+
+
+def test_the_advice_on_images_of_several_sizes_gives_lists(tmp_path):
+    source = [{"image": np.full((7, width, 3), width, np.uint8)} for width in (5, 6)]
+    result = shardkit.convert(source, tmp_path / "out", image="image", workers=1, progress=False)
+    assert any('ragged="list"' in notice for notice in result.notices)
+    [batch] = shardkit.Loader(tmp_path / "out", 2, ragged="list")
+    assert [image.tolist() for image in batch["image"]] == [sample["image"].tolist() for sample in source]
+
+
+def test_a_sample_that_lacks_its_image_is_named(tmp_path):
+    dataset = converted(tmp_path / "out", [sample_with(1, 0), {**sample_with(0, 1), "image": None}], boxes="boxes")
+    with pytest.raises(UsageError, match="'image', which the sample '1' lacks"):
+        RandomFlip()(dataset[1], RNG)

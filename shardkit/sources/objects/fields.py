@@ -1,6 +1,5 @@
 """The fields of a source's objects: their roles, which of them holds the classes, and the ids of those."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import UsageError
-from shardkit.formats.roles import PER_BOX
+from shardkit.formats.roles import BOXES, PER_BOX, Role, likely_classes
 from shardkit.formats.schema import Field, role_of
 from shardkit.options import SourceOptions
+from shardkit.options.parsers import FieldForm
 from shardkit.sources.columns import BadValueError, Values
 from shardkit.sources.labels import final_classes
 from shardkit.sources.layout.caller import caller
 from shardkit.sources.samples import Listing, Ref, Samples
 from shardkit.text import some
 
-CLASS_WORD = re.compile("categor|label|class", re.I)
 _NO_CLASS = -1
 
 
@@ -60,16 +59,26 @@ class ObjectFields:
             if old in declared and role_of(declared[old]).is_of_objects
         }
 
-    def _stated_per_box(self) -> list[str]:
+    def _stated_as(self, role: Role) -> list[str]:
         """A dataset that is converted again states its roles in its columns."""
         refs = (item for samples in self._listing.splits.values() for item in samples.fields.items())
         fields = {name: ref.column.declared() for name, ref in refs} | self._stated
-        return [name for name, field in fields.items() if field and role_of(field) is PER_BOX]
+        return [name for name, field in fields.items() if field and role_of(field) is role]
+
+    def check_forms(self) -> None:
+        """Refuse a form that --attach may be meant to follow, for boxes that the source has in pixels already."""
+        who = caller()
+        for form in map(FieldForm.parse, who.pixels.boxes if {"attach", "boxes"} <= who.given.keys() else ()):
+            if (form.order != "xyxy" or form.is_relative) and form.name in self._stated_as(BOXES):
+                raise UsageError(
+                    f"--boxes {form}: the source has that field as corners in pixels, and what replaces it must be so "
+                    f"too. For another form, attach the boxes under a new name, and give --fields {form.name}=NEW,..."
+                )
 
     def class_field(self) -> str | None:
         """The field that holds each box's class, if that is what `ds.classes` is to name."""
         pixels, fields = caller().pixels, self._listing.field_names()
-        per_box = self._stated_per_box()
+        per_box = self._stated_as(PER_BOX)
         per_box += [name for name in ("box_labels", *pixels.per_box) if pixels.boxes and name in fields]
         named = [name for name in per_box if name in self._names]
         is_labelled = "label" in fields and "label" not in per_box
@@ -78,7 +87,7 @@ class ObjectFields:
                 f"{self._listing.where}: ds.classes will be those of the field label. For those of {named[0]}, leave "
                 "out or rename label with --fields."
             )
-        return None if is_labelled else next(iter(named or filter(CLASS_WORD.search, per_box)), None)
+        return None if is_labelled else named[0] if named else likely_classes(per_box)
 
     def assign_ids(self, field: str, known: Sequence[str] | None, may_add: bool) -> list[str] | None:
         """Turn the boxes' classes into ids, and return their names. Those `known` from another dataset keep theirs."""
@@ -95,7 +104,7 @@ class ObjectFields:
         ids = {name: number for number, name in enumerate(classes)}
         to_ids = _Ids(ids | {number: ids[name] for number, name in enumerate(own)} | {_NO_CLASS: _NO_CLASS}, len(own))
         is_table = any(isinstance(samples.fields[field].column, Values) for samples in holders)
-        is_checked = field in self._stated_per_box() and not is_table
+        is_checked = field in self._stated_as(PER_BOX) and not is_table
         if is_checked and classes[: len(own)] == list(own):
             return classes
         for samples in holders:

@@ -14,6 +14,7 @@ from shardkit.formats.codecs import codec_of
 from shardkit.formats.containers import container_of
 from shardkit.formats.index.index import NAME, Index
 from shardkit.formats.manifest import WORK_FOLDER, Manifest, ShardInfo, read_manifest
+from shardkit.formats.roles import INSTANCES
 from shardkit.formats.schema import Field
 from shardkit.options import SourceOptions
 from shardkit.pixels.picture import suffix_of
@@ -205,6 +206,7 @@ def _dataset_samples(dataset: Dataset, found: Listing, options: SourceOptions) -
             None if dataset.classes is None else tuple(dataset.classes),
             stored.manifest.fields,
             stored.manifest.shards,
+            dataset.locator.class_field,
         )
         found.paths.append(stored.store.address())
         if stored.manifest.foreign:  # They can lie anywhere, also in OUT.
@@ -214,8 +216,8 @@ def _dataset_samples(dataset: Dataset, found: Listing, options: SourceOptions) -
     _mark_source_axes(samples, sets[0].manifest.recipe)
     if "label" in dataset.fields and not dataset.classes:
         found.label_columns = dataset.locator.label_names or ()
-    elif "label" not in dataset.fields and "box_labels" in dataset.fields and dataset.classes:
-        found.label_names["box_labels"] = found.label_names["label"]
+    if INSTANCES.name in {field.role for field in dataset.fields.values()}:
+        found.options_used.add("instances")  # --like and --append bring it along.
     return samples
 
 
@@ -263,15 +265,21 @@ def _rows_by_folder(locations: Sequence[Location], indexes: Sequence[Index]) -> 
     return np.argsort(np.lexsort((np.concatenate(rows), np.repeat(folders, [len(some) for some in rows]))))
 
 
-def _note(found: Listing, classes: Sequence[str] | None, fields: Sequence[Field], shards: Sequence[ShardInfo]) -> None:
-    """Add one split's fingerprint, classes and notices to the listing."""
+def _note(
+    found: Listing,
+    classes: Sequence[str] | None,
+    fields: Sequence[Field],
+    shards: Sequence[ShardInfo],
+    label: str = "label",
+) -> None:
+    """Add one split's fingerprint, notices and classes to the listing. `label` is the field that has their ids."""
     found.digest.add_text(repr((classes, fields, [(shard.size, shard.checksum) for shard in shards])))
     if classes:
-        earlier = found.label_names.setdefault("label", classes)
+        earlier = found.label_names.setdefault(label, classes)
         shorter, longer = sorted((earlier, classes), key=len)
         if tuple(longer[: len(shorter)]) != tuple(shorter):
             raise DataError(f"{found.where}: its splits have different classes. Convert them one at a time.")
-        found.label_names["label"] = longer
+        found.label_names[label] = longer
     for field in fields:
         if field.kind == "bytes" and codec_of(field).decode_list:
             found.notices.append(

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import BadSampleError, DataError, UsageError
-from shardkit.formats.roles import PER_BOX
-from shardkit.sources.objects.fields import CLASS_WORD
+from shardkit.formats.roles import CLASS_WORD, PER_BOX
 from shardkit.text import some
 from shardkit.write.labels import known_classes
 from shardkit.write.recipe.values import located
@@ -35,7 +34,8 @@ class Classes:
         fields = {field.name: field.role for field in other.fields} if other else {}
         per_box = [name for name, role in fields.items() if role == PER_BOX.name]
         per_box += ["box_labels", *pixels.per_box] if pixels.boxes else []
-        self._box_fields = list(filter(CLASS_WORD.search, per_box)) if self.ids and "label" not in fields else []
+        named = [other.class_field] if other and other.classes else list(filter(CLASS_WORD.search, per_box))
+        self._box_fields = [name for name in named if name in per_box] if self.ids else []
         """The fields that may hold the class of each box."""
 
     def number(self, item: Item) -> None:
