@@ -60,6 +60,8 @@ class Share:
     def epoch_steps(self, dataset: Locator, shuffle: Shuffle, seed: int, epoch: int) -> Iterator[Step]:
         """This worker's order for one epoch, as the steps that the Loader's threads read."""
         own, draw, first = self.span, Draw(seed, epoch), 0
+        if dataset.is_shuffled:  # Another order would repeat some of a mix's samples before others have come.
+            shuffle = False
         for size in self.sizes:
             slots = np.arange(first, first + size)
             if not size:
