@@ -17,6 +17,8 @@ from shardkit.storage.ranges import Int64s, RangeReader, Ranges, ReadHints
 IDLE = "idle"
 _LARGEST_SCRATCH = 8 << 20  # Anything larger is freed after use, or each thread would keep its largest sample.
 _TRIES = 3  # For bytes that came over a network or from the cache.
+_STAGING = {"compressed": Scratch(), "stored": Scratch()}
+"""Shared by all fetchers, since `ds[i]` makes one each time. No user's code runs while these buffers are in use."""
 
 
 class StageTimer:
@@ -68,7 +70,7 @@ class Fetcher:
     def __init__(self, hints: ReadHints, checksums: bool = True) -> None:
         self.hints, self._checksums = hints, checksums
         self._readers: dict[int, RangeReader] = {}
-        self._scratch = {purpose: Scratch() for purpose in ("compressed", "stored", "untransformed", "decoded")}
+        self._scratch = {**_STAGING, "untransformed": Scratch(), "decoded": Scratch()}
         self._local = threading.local()
         self._opening = threading.Lock()
         self._closed = False

@@ -131,7 +131,8 @@ class FieldReads:
 
     def values(self, fetcher: Fetcher, first: int, stop: int) -> Iterator[Any]:
         """The samples `first` to `stop`, each in its own shape: read at once, decoded one by one."""
-        data, starts = self._fetch_packed(fetcher, first, stop, reuse=False)
+        is_used_up = stop == first + 1 and not self._is_direct  # Before the first yield, and no view of it is left.
+        data, starts = self._fetch_packed(fetcher, first, stop, reuse=is_used_up)
         if self._is_one_picture:
             columns = starts, self.pieces.ranges.lengths[first:stop], self.shapes[first:stop]
             for piece, (start, length, shape) in enumerate(zip(*(c.tolist() for c in columns), strict=True), first):

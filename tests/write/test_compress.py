@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -13,8 +14,10 @@ from shardkit.loader.loader import Loader
 from shardkit.loader.options import IOOptions
 from shardkit.tools.index import index_shards, rebuild_indexes
 from shardkit.tools.verify import verify
+from shardkit.transforms import Compose, RandomFlip, RandomResizedCrop
 from shardkit.write.recipe.recipe import codec_versions
 from tests.pictures import photo
+from tests.webserver import WebServer
 
 
 def ramp(shape, dtype, seed):
@@ -192,3 +195,26 @@ def test_a_notice_says_when_nothing_can_be_compressed(tmp_path):
 def test_a_wrong_option_is_refused(tmp_path, options, message):
     with pytest.raises(UsageError, match=message):
         converted("arrays", tmp_path, **options)
+
+
+@pytest.mark.parametrize("case", ["tiles", "frames", "beside jpeg"])
+def test_a_sample_keeps_its_values_when_the_next_is_read(tmp_path, case):
+    dataset = converted(case, tmp_path, compress="zstd")
+    assert_same([dataset[n] for n in range(4)], [deepcopy(dict(dataset[n])) for n in range(4)])
+
+
+def test_a_compressed_stream_reads_as_a_raw_list_through_transforms_processes_and_the_cache(tmp_path):
+    def batches(dataset, **io):
+        transform = Compose([RandomResizedCrop(8), RandomFlip()])
+        return list(Loader(dataset, 3, shuffle=True, transform=transform, io=IOOptions(**io)))
+
+    expected = batches(converted("normalised", tmp_path / "raw", 20))
+    packed, _ = convert(map(picture, range(20)), tmp_path / "out", compress="zstd", **CASES["normalised"][1])
+    assert set(encodings(packed).values()) == {"zstd"}
+    assert_same(batches(packed), expected)
+    assert_same(batches(packed, processes=1), expected)
+    with WebServer(tmp_path) as server:
+        for is_cached in (False, True):
+            server.sent.clear()
+            assert_same(batches(f"{server.url}/out", cache_dir=tmp_path / "cache"), expected)
+            assert (server.shard_bytes() == 0) == is_cached
