@@ -6,6 +6,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -246,41 +247,26 @@ def _checksums(store: Store, manifest: Manifest, segment: int) -> Iterator[int |
     """For each shard: its checksum, the error that reading it gave, or None if it is missing or of another size."""
     scratch = Scratch()
 
-    def read(shard: ShardInfo, start: int, stop: int) -> int | ShardkitError | None:
-        try:
-            if start == stop:
-                return 0 if store.size(shard.name) == shard.size else None
-            return _checksum_of(store, shard, range(start, stop, segment // _READS_A_SEGMENT), scratch)
-        except ShardkitError as error:
-            return error
+    def start(shard: ShardInfo) -> list[tuple[Future[int], int]] | None:
+        """Begin to read each segment, and give its length."""
+        if store.size(shard.name) != shard.size:
+            return None
+        step = segment // _READS_A_SEGMENT
+        spans = [range(at, min(at + segment, shard.size), step) for at in range(0, shard.size, segment)]
+        return [(pool.submit(_checksum_of, store, shard, span, scratch), span.stop - span.start) for span in spans]
 
     with Background(_THREADS) as pool:
-        started = (
-            (stop - start, pool.submit(read, shard, start, stop))
-            for shard, start, stop in _segments(store, manifest, segment)
-        )
-        waiting = deque(islice(started, 4 * _THREADS))
-        total: int | ShardkitError | None = 0
+        started = (pool.submit(start, shard) for shard in manifest.shards)
+        waiting = deque(islice(started, 2 * _THREADS))
         while waiting:
-            size, future = waiting.popleft()
             waiting.extend(islice(started, 1))
-            if isinstance(total, int):
-                found = future.result()
-                total = join_checksums(total, found, size) if isinstance(found, int) else found
-            if not size:
-                yield total
-                total = 0
-
-
-def _segments(store: Store, manifest: Manifest, segment: int) -> Iterator[tuple[ShardInfo, int, int]]:
-    """Each shard's byte ranges, and then an empty one that marks its end. A shard of the wrong size has only that."""
-    for shard in manifest.shards:
-        size = 0
-        with suppress(ShardkitError):  # Reading the empty segment meets the error again, and reports it.
-            size = shard.size if store.size(shard.name) == shard.size else 0
-        for start in range(0, size, segment):
-            yield shard, start, min(start + segment, size)
-        yield shard, size, size
+            try:
+                segments, total = waiting.popleft().result(), 0
+                for future, length in segments or ():
+                    total = join_checksums(total, future.result(), length)
+                yield None if segments is None else total
+            except ShardkitError as error:
+                yield error
 
 
 def _checksum_of(store: Store, shard: ShardInfo, offsets: range, scratch: Scratch) -> int:
