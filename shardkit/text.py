@@ -21,6 +21,15 @@ def some(items: Collection[object], most: int = 5) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
+def left_out(where: str, items: Collection[object], noun: str, reason: str) -> str:
+    """A notice such as `photos: left out 2 files not matching: a.png, b.png.`"""
+    return f"{where}: left out {counted(len(items), noun)} {reason}: {some(items, 3)}."
+
+
+def shortened(text: str, most: int = 60) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
 def parse_size(value: int | str, option: str) -> int:
     """Bytes in `256MB` (powers of 1,000), `1GiB` (powers of 1,024) or a plain number."""
     size = 0

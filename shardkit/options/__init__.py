@@ -11,6 +11,7 @@ from shardkit.errors import UsageError, redact
 from shardkit.options import parsers
 from shardkit.options.declaration import Option, OptionSet, option
 from shardkit.options.parsers import MeanAndStd, choice, count, satisfying, switch, whole
+from shardkit.text import shortened
 
 SampleFunction = Callable[[dict[str, Any]], Any]
 COLORS = ("rgb", "gray", "keep")
@@ -305,5 +306,4 @@ def _declared(name: str) -> Option:
 def _show(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
-    text = "not given" if value in (None, []) else _declared(name).as_text(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    return "not given" if value in (None, []) else shortened(_declared(name).as_text(value))

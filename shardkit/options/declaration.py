@@ -86,8 +86,8 @@ class Option:
             raise UsageError(f"{subject} cannot be {value!r}. {self.parser.advice}.") from None
 
     def as_text(self, stored: Any, depth: int = 0) -> str:
-        """A stored value as it would be typed after the flag."""
-        if not isinstance(stored, list):
+        """A stored or parsed value as it would be typed after the flag."""
+        if not isinstance(stored, list | tuple):
             return str(stored)
         separator = self.parser.separators[depth : depth + 1] or ","
         return separator.join(self.as_text(item, depth + 1) for item in stored)

@@ -22,7 +22,6 @@ from shardkit.text import format_size
 
 WINDOWS_1252 = "cp1252"
 _MOST_ASKED_SINGLY = 8
-_SPLIT_NAMES = ("train", "val", "valid", "validation", "test")
 
 
 def base_name(name: str) -> str:
@@ -43,23 +42,12 @@ def stem(name: str) -> str:
     return name[: len(name) - len(suffix(name))]
 
 
-def is_split_name(name: str) -> bool:
-    return name.lower() in _SPLIT_NAMES
-
-
-def is_split_word(name: str) -> bool:
-    """Whether this is a split's name or a longer form of one, such as "training", which makes no split by itself."""
-    return is_split_name(name.lower().removesuffix("ing"))
-
-
-def split_in_file_name(name: str) -> str | None:
-    """The split that a file such as train.h5 or test-00001-of-00004.parquet is named after."""
-    word = re.sub(r"-\d+-of-\d+(-\w+)?$", "", stem(base_name(name)))
-    return word if is_split_name(word) else None
-
-
 def exists(path: str) -> bool:
     return store_for(path).kind(path) is not None
+
+
+def is_file(path: str) -> bool:
+    return store_for(path).kind(path) == "file"
 
 
 def is_folder(path: str) -> bool:
@@ -181,6 +169,15 @@ def check_size(origin: str, nbytes: int, limit: int) -> None:
     """Refuse a sample above --max-sample-bytes."""
     if nbytes > limit:
         raise _too_large(origin, nbytes, limit)
+
+
+def check_field_count(where: str, count: int, limit: int) -> None:
+    """Refuse a source above --max-fields."""
+    if count > limit:
+        raise DataError(
+            f"{where}: it has {count:,} fields or more, above the limit of {limit:,}. "
+            "Leave some out, or raise --max-fields."
+        )
 
 
 def _too_large(origin: str, nbytes: int, limit: int) -> BadSampleError:

@@ -11,11 +11,11 @@ from shardkit.sources import files
 from shardkit.sources.arrays.rows import Rows, chunk_numbers
 from shardkit.sources.columns import Numbers, Paths, Values, pick
 from shardkit.sources.kinds import Kinds, renamed
-from shardkit.sources.layout.matched import Matched, absorb
+from shardkit.sources.layout.matched import Matched, absorb, pattern_names
 from shardkit.sources.layout.partners import PARTNER_ENDING, SEPARATOR, pairing_keys, refuse_several_partners
 from shardkit.sources.samples import Listing, Ref, Samples
 from shardkit.sources.select import aliases, listed_names
-from shardkit.text import counted, some
+from shardkit.text import counted, left_out, some
 
 Sides = Sequence[tuple[str, Listing]]
 
@@ -56,7 +56,7 @@ def _leave_to_partners(first: Matched, others: list[Listing], notices: list[str]
     near = [part for part in parts if isinstance(part.origins, Paths) and part.origins.root == first.root]
     theirs = {name for part in near for name in part.names.values()}
     if lost := [name for name in first.missed if name not in theirs]:
-        notices.append(f"{first.where}: left out {counted(len(lost), 'file')} not matching: {some(lost, 3)}.")
+        notices.append(left_out(first.where, lost, "file", "not matching"))
     first.missed = []
     for split, part in first.splits.items() if theirs else ():
         own = np.flatnonzero([name not in theirs for name in part.names.values()])
@@ -101,8 +101,7 @@ def _merge(sides: Sides, parts: list[Samples], joined: Listing) -> Samples:
     from_paths: dict[str, Ref] = {}
     for (name, side), part in zip(sides, parts, strict=True):
         own = dict(part.fields)
-        in_pattern = [key for values in side.values.values() for key in values] if isinstance(side, Matched) else []
-        for key in (*in_pattern, "label"):
+        for key in (*pattern_names(side), "label"):
             if len(own) > 1 and key in own and (key != "label" or isinstance(own[key].column, Values)):
                 from_paths.setdefault(key, own.pop(key))
         new = renamed(own, name, list(fields))

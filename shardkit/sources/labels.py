@@ -31,7 +31,7 @@ class _ClassIds:
     ids: Mapping[Any, int]
 
     def __call__(self, label: Any) -> Any:
-        label = _scalar(label)
+        label = as_scalar(label)
         if label is None or isinstance(label, BadValueError):
             return label
         if not isinstance(label, str | int | float) or (label not in self.ids and label != -1):
@@ -43,7 +43,8 @@ class _ClassIds:
         return self.ids.get(label, -1)
 
 
-def _scalar(value: Any) -> Any:
+def as_scalar(value: Any) -> Any:
+    """A NumPy value of one item as a Python value. Any other is returned as it is."""
     return value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
 
 
@@ -233,7 +234,7 @@ def _named_by_number(
     names, ids = _numbers_named(known), set(range(len(known)))
     if not names or (list(names) == sorted(ids) and any(column.is_costly for column in columns.values())):
         return None
-    values = (_scalar(value) for column in columns.values() for value in column.values())
+    values = (as_scalar(value) for column in columns.values() for value in column.values())
     labels = {int(value) for value in values if isinstance(value, int)} - ({-1} - names.keys())
     if labels <= names.keys() and not (given and labels <= ids):
         return {label: names[label] for label in labels}

@@ -12,12 +12,12 @@ from shardkit.sources import files
 from shardkit.sources.arrays import hdf5, labelled, nifti, npy, zarr
 from shardkit.sources.attach.attaching import attach
 from shardkit.sources.files import suffix
-from shardkit.sources.folders import list_file, list_folder, main_kind
 from shardkit.sources.join import join
 from shardkit.sources.kinds import Kinds, SourceKind, load_image, titles
 from shardkit.sources.labels import assign_ids, take_word
 from shardkit.sources.layout.caller import Caller, caller, listing_for
 from shardkit.sources.layout.doubts import report_splits_in_names
+from shardkit.sources.layout.folders import list_file, list_folder, main_kind
 from shardkit.sources.layout.matched import add_table, list_patterns
 from shardkit.sources.layout.patterns import is_pattern, names_in
 from shardkit.sources.layout.sidecars import add_sidecars, without_sidecars
@@ -127,11 +127,7 @@ def _apply_options(listing: Listing, options: SourceOptions, known: Sequence[str
     if options.only:
         choose_samples(listing, options.only, KINDS)
     for samples in listing.splits.values():
-        if len(samples.fields) > options.max_fields:
-            raise DataError(
-                f"{listing.where}: it has {len(samples.fields):,} fields, above the limit of {options.max_fields:,}. "
-                "Choose some with --fields, or raise --max-fields."
-            )
+        files.check_field_count(listing.where, len(samples.fields), options.max_fields)
     _check_files(listing)
     if options.split or options.split_by:
         divide(listing, options, keys)

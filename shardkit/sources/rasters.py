@@ -56,9 +56,8 @@ def with_cut_images_completed(
             return _WithFrames(value, frames) if frames else None
         return None
 
-    return sample | {name: new for name, value in sample.items() if not is_mask(name) and (new := whole(value))}, len(
-        cut
-    )
+    replaced = {name: new for name, value in sample.items() if not is_mask(name) and (new := whole(value))}
+    return sample | replaced, len(cut)
 
 
 def with_no_data_masked(changed: NDArray[Any], before: Any) -> NDArray[Any]:

@@ -16,7 +16,7 @@ from shardkit.sources import files
 from shardkit.sources.columns import BadValueError, Numbers
 from shardkit.sources.files import WINDOWS_1252, base_name, decode_text
 from shardkit.sources.kinds import Kinds
-from shardkit.sources.labels import is_class, label_columns, make_label, without_unit_axes
+from shardkit.sources.labels import as_scalar, is_class, label_columns, make_label, without_unit_axes
 from shardkit.sources.layout.splits import purpose
 from shardkit.sources.samples import Listing, Samples
 from shardkit.storage.names import natural_key
@@ -73,12 +73,12 @@ def read_name_lists(given: Mapping[str, Any], notices: Notices | None = None) ->
 
 def _names_file(text: str) -> bool:
     """Whether the text is meant as a path, rather than as names with commas between them."""
-    return text.lower().endswith(".txt") or (files.exists(text) and not files.is_folder(text))
+    return text.lower().endswith(".txt") or files.is_file(text)
 
 
 def _lines(path: str, option: str, notices: Notices | None) -> list[str]:
     advice = f"{option} takes a text file with one name on each line."
-    if not files.exists(path) or files.is_folder(path):
+    if not files.is_file(path):
         raise UsageError(f"{path}: there is no such file. {advice}")
     text, encoding = decode_text(files.read(path), path)
     if notices:
@@ -172,8 +172,7 @@ def split_keys(listing: Listing, options: SourceOptions, renames: Mapping[str, s
 def _key(value: Any, name: str, option: str) -> Any:
     if isinstance(value, BadValueError):
         raise DataError(f"{option} needs every value of {name!r}. {value}")
-    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
-        value = value.item()
+    value = as_scalar(value)
     if not isinstance(value, str | bytes | int | float | None):
         raise UsageError(f"{option}: the field {name!r} does not hold one text or number for each sample.")
     if isinstance(value, float):

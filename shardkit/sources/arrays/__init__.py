@@ -1,1 +1,1 @@
-"""Files of arrays: HDF5, npy, npz and NIfTI."""
+"""Files of arrays: HDF5, NetCDF, Zarr, npy, npz and NIfTI."""

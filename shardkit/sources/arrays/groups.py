@@ -1,50 +1,16 @@
-"""What files of named arrays in groups share: telling which groups are splits, and keeping arrays open."""
+"""Tells which groups in a file of named arrays are splits."""
 
-import os
-import threading
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 from shardkit.options import SourceOptions
 from shardkit.options.parsers import is_folder_name
 from shardkit.sources.arrays.rows import StoredArray, samples_by_row
-from shardkit.sources.files import is_split_name
+from shardkit.sources.layout.splits import is_split_name
 from shardkit.sources.samples import Listing, Samples
 from shardkit.text import some
 
 Arrays = dict[str, StoredArray]
-
-
-class _Opened:
-    """The open arrays that this process read last, by token. A file closes once nothing refers to it."""
-
-    _MOST = 64
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._arrays: OrderedDict[bytes, Any] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, token: bytes) -> Any:
-        return self._arrays.get(token)
-
-    def add(self, token: bytes, array: Any) -> None:
-        with self._lock:
-            self._arrays[token] = array
-            if len(self._arrays) > self._MOST:
-                self._arrays.popitem(last=False)
-
-    def forget(self, token: bytes) -> None:
-        with self._lock:
-            self._arrays.pop(token, None)
-
-
-OPENED = _Opened()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=OPENED.reset)
 
 
 def samples_by_split(

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from importlib import import_module
 from typing import IO, Any
 
@@ -14,8 +14,8 @@ from shardkit.errors import BadSampleError, DataError, ShardkitError, StorageErr
 from shardkit.options import SourceOptions
 from shardkit.sources import files
 from shardkit.sources.arrays import labelled
-from shardkit.sources.arrays.groups import OPENED, samples_by_split
-from shardkit.sources.arrays.rows import StoredArray, fitting_rows, members
+from shardkit.sources.arrays.groups import samples_by_split
+from shardkit.sources.arrays.rows import StoredArray, fitting_rows, members, reading
 from shardkit.sources.columns import BadValueError, Numbers
 from shardkit.sources.samples import Listing, Samples, SourceSample
 from shardkit.storage.names import natural_key
@@ -68,18 +68,6 @@ def _refuse_remote_links(path: str, file: Any) -> None:
         )
 
 
-@contextmanager
-def _hdf5_errors(where: str, kind: type[DataError] = DataError) -> Iterator[None]:
-    try:
-        yield
-    except ShardkitError:
-        raise
-    except (OSError, KeyError, RuntimeError, ValueError, TypeError) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise storage_error(where, "read", error) from error
-        raise kind(f"{where}: HDF5 cannot read it: {error}. Restore the file from a copy.") from error
-
-
 def _matlab_class(dataset: Any) -> str:
     name = dataset.attrs.get("MATLAB_class", "")
     return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
@@ -120,11 +108,11 @@ class Hdf5Array(StoredArray):
             self.label_names = sorted(names, key=names.get)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        dataset = self._dataset()
+        dataset = self.opened(self._open)
         try:
             rows = dataset[start:stop]
         except Exception:
-            with _hdf5_errors(f"{self.where}, rows {start} to {stop - 1}", BadSampleError):
+            with reading(f"{self.where}, rows {start} to {stop - 1}", BadSampleError):
                 raise
         return self._as_matlab_means(rows)
 
@@ -132,8 +120,8 @@ class Hdf5Array(StoredArray):
         """All of the dataset, which may be a scalar."""
         if self._unwritten is not None:
             raise DataError(f"{self.where}: part of it was never written, and would read as zeros. Write it again.")
-        with _hdf5_errors(self.where):
-            return self._as_matlab_means(self._dataset()[...])
+        with reading(self.where):
+            return self._as_matlab_means(self.opened(self._open)[...])
 
     def _as_matlab_means(self, rows: NDArray[Any]) -> NDArray[Any]:
         if self._matlab_class == "logical":
@@ -160,7 +148,7 @@ class Hdf5Array(StoredArray):
         )
 
     def examine(self, fingerprint: files.Fingerprint) -> list[str]:
-        with _open_hdf5(self._path) as file, _hdf5_errors(self.where):
+        with _open_hdf5(self._path) as file, reading(self.where):
             dataset = file[self._name]
             self._check_filters(dataset)
             if dataset.file.filename != file.filename:
@@ -173,18 +161,11 @@ class Hdf5Array(StoredArray):
                 fingerprint.add_file(name)
             return self._find_unwritten(dataset)
 
-    def close(self) -> None:
-        super().close()
-        OPENED.forget(self.token)
-
-    def _dataset(self) -> Any:
-        if (dataset := OPENED.get(self.token)) is None:
-            if self._needs_plugin:
-                import_extra("hdf5plugin", "codecs", f"The compression of {self.where}")
-            with _hdf5_errors(self.where):
-                dataset = _open_hdf5(self._path)[self._name]
-            OPENED.add(self.token, dataset)
-        return dataset
+    def _open(self) -> Any:
+        if self._needs_plugin:
+            import_extra("hdf5plugin", "codecs", f"The compression of {self.where}")
+        with reading(self.where):
+            return _open_hdf5(self._path)[self._name]
 
     def _check_filters(self, dataset: Any) -> None:
         import h5py
@@ -278,7 +259,7 @@ def load_file(path: str, options: SourceOptions) -> SourceSample:
 def _arrays_in(path: str, notices: list[str]) -> dict[str, Hdf5Array] | None:
     """The file's arrays by name. None for a NetCDF-4 file, whose stored numbers are not its values."""
     unusable: list[str] = []
-    with _open_hdf5(path) as file, _hdf5_errors(path):
+    with _open_hdf5(path) as file, reading(path):
         _refuse_remote_links(path, file)
         datasets = dict(_datasets(file, "", (), unusable))
         if "_NCProperties" in file.attrs or any(map(_is_netcdf_variable, datasets.values())):

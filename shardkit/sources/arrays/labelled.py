@@ -7,18 +7,18 @@ import re
 import uuid
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.errors import BadSampleError, DataError, ShardkitError, import_extra, storage_error
+from shardkit.errors import BadSampleError, DataError, import_extra
 from shardkit.options import SourceOptions
 from shardkit.sources import files
-from shardkit.sources.arrays.groups import OPENED, samples_by_split
-from shardkit.sources.arrays.rows import Rows, StoredArray, fitting_rows, native
+from shardkit.sources.arrays.groups import samples_by_split
+from shardkit.sources.arrays.rows import Rows, StoredArray, fitting_rows, native, reading
 from shardkit.sources.samples import Listing, Samples, SourceSample
 from shardkit.text import some
 
@@ -39,20 +39,6 @@ def has_signature(file: IO[bytes]) -> bool:
 def is_packed(array: Any) -> bool:
     """Whether the attributes of an HDF5 or Zarr array say that its numbers are to be scaled."""
     return "scale_factor" in array.attrs or "add_offset" in array.attrs
-
-
-@contextmanager
-def reading(where: str, kind: type[DataError] = DataError) -> Iterator[None]:
-    """Report whatever the libraries raise, which on a damaged file may be anything."""
-    try:
-        yield
-    except (ShardkitError, MemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno:
-            raise storage_error(where, "read", error) from error
-        cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        raise kind(f"{where}: cannot read it ({cause}). If it is cut short or damaged, download it again.") from error
 
 
 def _open_groups(path: str) -> dict[str, Any]:
@@ -129,11 +115,12 @@ class _Variable(StoredArray):
     """A variable with the samples' dimension first, opened by each process that reads it."""
 
     def __init__(self, path: str, file_token: bytes, key: tuple[str, str], dimension: str, variable: Any) -> None:
-        self._path, self._file_token, self._key, self._dimension = path, file_token, key, dimension
+        self._path, self._key, self._dimension = path, key, dimension
         merged = _VERSIONS if variable.dtype.kind == "f" else None
         others = [size for name, size in variable.sizes.items() if name not in (dimension, merged)]
         dtype = np.dtype(object) if variable.dtype.kind in "MOT" else variable.dtype
         super().__init__(f"{path}, variable {''.join(key)}", (variable.sizes.get(dimension, 1), *others), dtype)
+        self.file_token = file_token
         # A read through xarray takes a fraction of a millisecond whatever its size, so small rows are read in runs.
         least = max(1, (1 << 16) // max(self.row_bytes, 1))
         chunk = variable.encoding.get("preferred_chunks", {}).get(dimension, 1)
@@ -146,18 +133,13 @@ class _Variable(StoredArray):
             self.label_names = meanings
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        if (groups := OPENED.get(self._file_token)) is None:
-            OPENED.add(self._file_token, groups := _open_groups(self._path))
+        groups = self.opened(lambda: _open_groups(self._path))
         variable = groups[self._key[0]].variables[self._key[1]]
         with reading(f"{self.where}, rows {start} to {stop - 1}", BadSampleError):
             if self._dimension == _WHOLE_FILE:
                 return _values(variable.compute().set_dims((_WHOLE_FILE, *variable.dims))).copy()
             rows = variable[{self._dimension: slice(start, stop)}].compute()
             return np.require(_values(rows.transpose(self._dimension, ...)), requirements=("C", "W"))
-
-    def close(self) -> None:
-        super().close()
-        OPENED.forget(self._file_token)
 
 
 def arrays_in(path: str, notices: list[str]) -> dict[str, StoredArray]:

@@ -20,6 +20,7 @@ from shardkit.errors import BadSampleError, DataError, storage_errors
 from shardkit.formats.npy import HEAD_BYTES, NpyHeader, header_size, parse_header
 from shardkit.options import SourceOptions
 from shardkit.sources import files
+from shardkit.sources.archives.zip import HEADER, data_start
 from shardkit.sources.arrays.rows import StoredArray, members, samples_by_row
 from shardkit.sources.columns import Numbers
 from shardkit.sources.samples import Listing, Samples, SourceSample
@@ -44,8 +45,7 @@ class ZipMember:
     crc: int
 
     def __init__(self, where: str, path: str, archive: IO[bytes], entry: zipfile.ZipInfo) -> None:
-        archive.seek(entry.header_offset + 26)
-        self.start = entry.header_offset + 30 + sum(struct.unpack("<HH", archive.read(4)))
+        self.start = archive.seek(entry.header_offset) + data_start(archive.read(HEADER.size), where)
         self.where, self.path, self.method, self.crc = where, path, entry.compress_type, entry.CRC
         self.size, self.stored_size = entry.file_size, entry.compress_size
 
@@ -69,8 +69,8 @@ class ZipMember:
         crc = 0
         with files.open_file(self.path) as file, storage_errors(self.path, "read"):
             file.seek(self.start)
-            for done in range(0, self.size, 16 * _DEFLATED_READ_SIZE):
-                crc = zlib.crc32(file.read(min(16 * _DEFLATED_READ_SIZE, self.size - done)), crc)
+            for done in range(0, self.size, _READ_SIZE):
+                crc = zlib.crc32(file.read(min(_READ_SIZE, self.size - done)), crc)
         if crc != self.crc:
             raise self.damaged()
 

@@ -6,14 +6,15 @@ import threading
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.errors import BadSampleError, DataError
+from shardkit.errors import BadSampleError, DataError, ShardkitError, storage_error
 from shardkit.options import SourceOptions
 from shardkit.sources import files
 from shardkit.sources.columns import TEXT_BYTES, BadValueError, Column, Numbered, Numbers, as_block, groups_of
@@ -23,6 +24,9 @@ from shardkit.text import some
 MAX_BLOCK_BYTES = 96 << 20
 _SMALL_ARRAY_BYTES = 1 << 18
 _MANY_FIELDS = 20
+_MOST_OPEN = 64
+_opened: OrderedDict[bytes, Any] = OrderedDict()
+"""The arrays or files that this process opened last, by token. A file closes once nothing refers to it."""
 
 
 def native(value: Any) -> Any:
@@ -79,6 +83,20 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
+@contextmanager
+def reading(where: str, kind: type[DataError] = DataError) -> Iterator[None]:
+    """Report whatever the libraries raise, which on a damaged file may be anything."""
+    try:
+        yield
+    except (ShardkitError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise storage_error(where, "read", error) from error
+        cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+        raise kind(f"{where}: cannot read it ({cause}). If it is cut short or damaged, download it again.") from error
+
+
 class StoredArray(ABC):
     """An array that is read in runs of rows. It holds no open file, so it pickles."""
 
@@ -95,6 +113,8 @@ class StoredArray(ABC):
         """The array's key in each process's caches. It is random, so that a later listing never gets stale rows."""
         self.group = self.token
         """The token that this array shares with those that are read together with it."""
+        self.file_token = self.token
+        """The token that it shares with those that are opened together with it."""
         self.label_names: Sequence[str] | None = None
         self.has_faults = False
         """Whether `fault` gives an error for any row."""
@@ -115,8 +135,17 @@ class StoredArray(ABC):
         """The error to raise for a row that holds no data, or None."""
         return None
 
+    def opened(self, open_it: Callable[[], Any]) -> Any:
+        """What `open_it` gives, which this process keeps for later reads."""
+        if (handle := _opened.get(self.file_token)) is None:
+            handle = _opened[self.file_token] = open_it()
+            if len(_opened) > _MOST_OPEN:
+                _opened.popitem(last=False)
+        return handle
+
     def close(self) -> None:
         _blocks.forget(self.token)
+        _opened.pop(self.file_token, None)
 
 
 class _Blocks:
@@ -185,6 +214,7 @@ class _Blocks:
 _blocks = _Blocks()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_blocks.reset)
+    os.register_at_fork(after_in_child=_opened.clear)
 
 
 @dataclass(eq=False)
@@ -269,11 +299,7 @@ def samples_by_row(
 ) -> Samples:
     """One sample for each row of the arrays that share a length. Its name is `prefix` followed by the row."""
     members = _members(arrays)
-    if len(members) > options.max_fields:
-        raise DataError(
-            f"{where}: it has {len(members):,} fields, above the limit of {options.max_fields:,}. "
-            "If that is right, raise --max-fields."
-        )
+    files.check_field_count(where, len(members), options.max_fields)
     named = options.named_fields() & members.keys()
     length = _common_length(where, {name: members[name][0] for name in named} or arrays, strict=bool(named))
     rows = row_numbers(where, length)

@@ -10,9 +10,10 @@ from shardkit.options import SourceOptions
 from shardkit.sources import files
 from shardkit.sources.archives.store import is_in_archive
 from shardkit.sources.arrays import labelled
-from shardkit.sources.arrays.groups import OPENED, samples_by_split
-from shardkit.sources.arrays.rows import StoredArray, fitting_rows
+from shardkit.sources.arrays.groups import samples_by_split
+from shardkit.sources.arrays.rows import StoredArray, fitting_rows, reading
 from shardkit.sources.kinds import Kinds
+from shardkit.sources.layout.splits import nested, split_in_file_name
 from shardkit.sources.samples import Listing, Samples
 from shardkit.sources.shards.paths import is_shard_name
 from shardkit.storage.names import natural_key
@@ -44,20 +45,20 @@ def list_stores(given: list[str], options: SourceOptions, kinds: Kinds) -> Listi
         raise DataError(f"{packed[0]}: a Zarr store is not read from an archive. Unpack it, and give its folder.")
     root, names = files.relative_to_common_folder(paths)
     listing = Listing(paths[0] if len(paths) == 1 else root, paths, by_row=True, options_used={"rows"})
-    are_splits = len(names) > 1 and all(map(files.split_in_file_name, names))
+    are_splits = len(names) > 1 and all(map(split_in_file_name, names))
     parts: dict[str, list[tuple[str, Samples]]] = defaultdict(list)
     for path, name in zip(paths, names, strict=True):
         listing.digest.add(root, [f"{name}/{chunk}" for chunk in files.walk(path).names])
-        prefix, outer = f"{name}:" if len(paths) > 1 else "", files.split_in_file_name(name) if are_splits else ""
+        prefix, outer = f"{name}:" if len(paths) > 1 else "", split_in_file_name(name) if are_splits else ""
         for split, samples in samples_by_split(listing, path, _arrays_in(path, listing), prefix, options).items():
-            parts["-".join(filter(None, (outer, split)))].append((path, samples))
+            parts[nested(outer or "", split)].append((path, samples))
     listing.splits = {split: labelled.join_files(pieces) for split, pieces in parts.items()}
     return listing
 
 
 def _arrays_in(path: str, listing: Listing) -> dict[str, StoredArray]:
     zarr = import_extra("zarr", "xarray", f"{path} is a Zarr store. Reading it")
-    with labelled.reading(path):
+    with reading(path):
         top = zarr.open(path, mode="r")
         members = [("", top)] if isinstance(top, zarr.Array) else sorted(top.members(max_depth=None))
     arrays = {name: array for name, array in members if isinstance(array, zarr.Array)}
@@ -89,11 +90,5 @@ class _PlainArray(StoredArray):
     def read(self, start: int, stop: int) -> NDArray[Any]:
         import zarr
 
-        with labelled.reading(f"{self.where}, rows {start} to {stop - 1}", BadSampleError):
-            if (array := OPENED.get(self.token)) is None:
-                OPENED.add(self.token, array := zarr.open_array(self._path, path=self._name, mode="r"))
-            return array[start:stop]
-
-    def close(self) -> None:
-        super().close()
-        OPENED.forget(self.token)
+        with reading(f"{self.where}, rows {start} to {stop - 1}", BadSampleError):
+            return self.opened(lambda: zarr.open_array(self._path, path=self._name, mode="r"))[start:stop]

@@ -59,12 +59,8 @@ def _typed(name: str, value: Any) -> list[str]:
         return []
     if option.parser is switch:
         return [option.typed_flag]
-    text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else option.as_text(_lists(option.parse(value)))
+    text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else option.as_text(option.parse(value))
     return [f"{option.flag}={text}"] if text.startswith("-") else [option.flag, text]
-
-
-def _lists(value: Any) -> Any:
-    return [*map(_lists, value)] if isinstance(value, tuple) else value
 
 
 _caller: ContextVar[Caller] = ContextVar("caller")

@@ -10,12 +10,18 @@ from shardkit.errors import DataError
 from shardkit.options import SourceOptions
 from shardkit.sources import files
 from shardkit.sources.archives.store import unpacked_name
-from shardkit.sources.files import base_name, is_split_name, split_in_file_name, stem
+from shardkit.sources.files import base_name, stem
 from shardkit.sources.layout.caller import caller
-from shardkit.sources.layout.splits import beside_split_word, have_several_purposes, purpose
+from shardkit.sources.layout.splits import (
+    beside_split_word,
+    have_several_purposes,
+    is_split_name,
+    purpose,
+    split_in_file_name,
+)
 from shardkit.sources.samples import Listing
 from shardkit.storage.store import Tree
-from shardkit.text import counted, some
+from shardkit.text import left_out, some
 
 PARTNER_WORDS = r"masks?|labels?|labelids|segs?|segmentations?|gt|annotations?|annots?|ann|trimaps?|depths?|targets?"
 _ROLE_FOLDER = re.compile(
@@ -105,9 +111,7 @@ def _unwrap(tree: Tree, groups: dict[str, FileGroup], listing: Listing) -> None:
     for name, group in groups.items():
         group.prefix += "".join(f"{folder}/" for folder in passed[name])
         if outside := [name for name in group.names if not name.startswith(group.prefix)]:
-            listing.notices.append(
-                f"{tree.root}: left out {counted(len(outside), 'file')} outside {group.prefix}: {some(outside, 3)}."
-            )
+            listing.notices.append(left_out(tree.root, outside, "file", f"outside {group.prefix}"))
             group.names = [name for name in group.names if name.startswith(group.prefix)]
     listing.notices.append(
         f"{files.join(tree.root, groups[split].prefix[:-1])}: it is passed through, since it has no folder beside it. "
@@ -127,7 +131,7 @@ def _split(tree: Tree, whole: FileGroup, listing: Listing) -> dict[str, FileGrou
     if not (splits := _split_folders(where, tops, listing.notices)):
         return {"": whole}
     if outside := [name for top in tops if top not in splits for name in tops[top]]:
-        notice = f"left out {counted(len(outside), 'sample')} outside the splits {some(splits)}: {some(outside, 3)}."
+        notice = left_out(where, outside, "sample", f"outside the splits {some(splits)}")
         if paired := _with_masks_beside(where, splits, tops):
             notice += f" To pair them with the files of the same names, run {paired}."
         elif rest := [top for top in tops if top and top not in splits]:
@@ -135,7 +139,7 @@ def _split(tree: Tree, whole: FileGroup, listing: Listing) -> dict[str, FileGrou
                 notice += " They lie in splits of their own. To convert those, give their folder."
             else:
                 notice += f" To make each folder a split, run {_each_a_split(where, tops)}."
-        listing.notices.append(f"{where}: {notice}")
+        listing.notices.append(notice)
     if empty := [folder for folder in tree.empty_folders if is_split_name(folder.removeprefix(prefix))]:
         listing.notices.append(f"{where}: left out the empty split {some(empty)}.")
     return {split: FileGroup(f"{prefix}{split}/", tops[split]) for split in splits}
@@ -211,10 +215,8 @@ def _classify(
                 f"{caller().command(f'{pattern}/{{label}}', is_refused=True)}."
             )
         if loose:
-            listing.notices.append(
-                f"{where}: left out {counted(len(loose), 'file')} lying beside the class folders: {some(loose, 3)}. "
-                f"For all files without classes, run {caller().command(f'{pattern}/**')}."
-            )
+            notice = left_out(where, loose, "file", "lying beside the class folders")
+            listing.notices.append(f"{notice} For all files without classes, run {caller().command(f'{pattern}/**')}.")
         group.names = [name for names in tops.values() for name in names]
         group.values["label"] = [top for top, names in tops.items() for _ in names]
         classes[split] = set(tops)

@@ -11,18 +11,18 @@ from shardkit.options import SourceOptions
 from shardkit.options.parsers import is_folder_name
 from shardkit.sources import files
 from shardkit.sources.columns import Values, pick
-from shardkit.sources.folders import add_groups, frames_by_folder, keep_kind, main_kind
 from shardkit.sources.kinds import Kinds, SourceKind
 from shardkit.sources.layout.caller import caller
 from shardkit.sources.layout.doubts import report_splits_in_names
+from shardkit.sources.layout.folders import add_groups, frames_by_folder, keep_kind, main_kind
 from shardkit.sources.layout.guess import FileGroup
 from shardkit.sources.layout.patterns import Matches, Pattern
 from shardkit.sources.layout.sidecars import without_sidecars
-from shardkit.sources.layout.splits import beside_split_word, have_several_purposes
+from shardkit.sources.layout.splits import beside_split_word, have_several_purposes, nested
 from shardkit.sources.samples import Listing, Ref
 from shardkit.sources.shards.paths import is_shard_name
 from shardkit.storage.store import Tree
-from shardkit.text import counted, some
+from shardkit.text import counted, left_out, some
 
 _MOST_FOLDERS_NAMED = 64
 
@@ -36,6 +36,11 @@ class Matched(Listing):
     root: str = ""
     missed: list[str] = field(default_factory=list)
     """In a join, the names of like files beside the matches. They may be another side's."""
+
+
+def pattern_names(listing: Listing) -> list[str]:
+    """The {names} that a listing's paths give, but for {split}."""
+    return [name for values in listing.values.values() for name in values] if isinstance(listing, Matched) else []
 
 
 def list_patterns(texts: Sequence[str], options: SourceOptions, kinds: Kinds, in_join: bool) -> Listing:
@@ -73,9 +78,8 @@ def list_patterns(texts: Sequence[str], options: SourceOptions, kinds: Kinds, in
 def _claimant(tree: Tree, kinds: Kinds) -> SourceKind | None:
     """The kind that takes these files when they are given by name, as tables take train.txt."""
     paths = [files.join(tree.root, name) for name in tree.names]
-    return next(
-        (kind for kind in kinds.values() if paths and kind.claims_paths and kind.claims_paths(paths, kinds)), None
-    )
+    claimants = (kind for kind in kinds.values() if paths and kind.claims_paths and kind.claims_paths(paths, kinds))
+    return next(claimants, None)
 
 
 def _paths_read(found: Matches) -> list[str]:
@@ -98,7 +102,7 @@ def _report_left_out(
     if in_join:
         listing.missed = missed
     elif missed and (rest := sorted(set(missed).difference(found.names))):
-        listing.notices.append(f"{listing.where}: left out {counted(len(rest), 'file')} not matching: {some(rest, 3)}.")
+        listing.notices.append(left_out(listing.where, rest, "file", "not matching"))
 
 
 def _report_united_splits(listing: Listing, patterns: list[Pattern], found: Matches) -> None:
@@ -162,7 +166,7 @@ def _list_whole(
                 f"{listing.where}: {kind.title} take only {{split}} from their paths. Use * for {names[0]}."
             )
         part = kind.list_paths([files.join(root, name) for name in group.names], options, kinds)
-        whole.splits |= {"-".join(filter(None, (split, inner))): samples for inner, samples in part.splits.items()}
+        whole.splits |= {nested(split, inner): samples for inner, samples in part.splits.items()}
         whole.by_row = part.by_row
         absorb(whole, split, part)
         for name, classes in part.label_names.items():
@@ -185,12 +189,8 @@ def add_table(listing: Listing, table: Listing) -> Listing:
     if "" not in table.splits:
         raise UsageError(f"{table.where}: tables that describe files are united. Use * in place of {{split}}.")
     rows = table.splits[""]
-    named = {name for values in listing.values.values() for name in values} if isinstance(listing, Matched) else set()
-    if (
-        not isinstance(listing, Matched)
-        or listing.by_row
-        or not (keys := [name for name in rows.fields if name in named])
-    ):
+    keys = [name for name in rows.fields if name in pattern_names(listing)]
+    if not isinstance(listing, Matched) or listing.by_row or not keys:
         raise UsageError(
             f"{listing.where}: to look its files up in {table.where}, put a column's name in the pattern, as in "
             f"{{{next(iter(rows.fields))}}}. The columns are: {some(rows.fields, 20)}."

@@ -76,9 +76,8 @@ def _report_spare(paths: list[str], ending: str, options: SourceOptions, notices
     longer = tuple(other for _, other in options.sidecar or () if len(other) > len(ending))
     folders = dict.fromkeys(map(files.parent, paths))
     beside = {files.join(folder, name) for folder in folders for name in files.entries(folder) if not is_hidden(name)}
-    if spare := sorted(
-        path for path in beside.difference(paths) if path.endswith(ending) and not path.endswith(longer)
-    ):
+    spare = sorted(path for path in beside.difference(paths) if path.endswith(ending) and not path.endswith(longer))
+    if spare:
         notices.append(f"Left out {counted(len(spare), 'file')} ending in {ending} with no sample: {some(spare, 3)}.")
 
 
@@ -121,7 +120,7 @@ def _load_text(path: str, options: SourceOptions) -> SourceSample:
 def _load_json(path: str, options: SourceOptions) -> SourceSample:
     try:
         value = json.loads(_load_text(path, options)["it"])
-    except (json.JSONDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise BadSampleError(f"{path}: it is not valid JSON: {error}. Correct or remove the file.") from None
     if is_too_deep([value], options.max_json_depth):
         raise BadSampleError(f"{path}: it is nested over {options.max_json_depth} levels deep. Raise --max-json-depth.")

@@ -24,9 +24,9 @@ from shardkit.sources import files
 from shardkit.sources.archives.store import first_files, is_in_archive
 from shardkit.sources.archives.tar import are_samples
 from shardkit.sources.columns import BadValueError, Column, Numbers, Values
-from shardkit.sources.files import is_split_name
 from shardkit.sources.kinds import Kinds
 from shardkit.sources.layout.caller import caller
+from shardkit.sources.layout.splits import is_split_name
 from shardkit.sources.samples import Listing, Ref, Samples
 from shardkit.sources.shards.column import FieldInShard, StoredColumn
 from shardkit.sources.shards.dataset import Origins, samples_of

@@ -6,7 +6,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -30,6 +30,10 @@ class Unfound(str):
     """The error message for a cell that names no file, or several. It is held in place of the path."""
 
     __slots__ = ()
+
+
+def is_found(path: str | None) -> TypeGuard[str]:
+    return bool(path) and not isinstance(path, Unfound)
 
 
 @dataclass(eq=False)

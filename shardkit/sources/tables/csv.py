@@ -14,13 +14,13 @@ from operator import itemgetter
 
 from shardkit.errors import DataError
 from shardkit.options.parsers import Stack
+from shardkit.sources.files import check_field_count
 from shardkit.sources.tables.stack import ROWS_AT_ONCE, Stacker, stacked_positions
 from shardkit.sources.tables.types import (
     CELL_SEPARATOR,
     Table,
     add_typed_columns,
     check_distinct,
-    check_width,
     holds_no_words,
     lines_of,
     looks_like_file,
@@ -72,7 +72,7 @@ def read_csv(data: bytes, path: str, max_fields: int, stacks: Sequence[Stack] = 
         names = [f"column{number}" for number in range(1, len(header.names) + 1)]
         header = replace(header, names=names, resembles_data=False, is_row=True)
     stacked = stacked_positions(Stacker(stack, header.names, Table(path, {}, ())) for stack in stacks)
-    check_width(path, len(header.names) - len(stacked), max_fields)
+    check_field_count(path, len(header.names) - len(stacked), max_fields)
     try:
         table, packed = _split(data, path, header, stacks, quoted=True)
     except _QuotingError:

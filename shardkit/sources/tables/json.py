@@ -9,9 +9,10 @@ from itertools import chain
 from typing import Any
 
 from shardkit.errors import DataError
-from shardkit.sources.files import is_split_word
+from shardkit.sources.files import check_field_count
+from shardkit.sources.layout.splits import is_split_word
 from shardkit.sources.samples import is_too_deep
-from shardkit.sources.tables.types import Table, as_text, check_distinct, check_width, lines_of, looks_like_file, shown
+from shardkit.sources.tables.types import Table, as_text, check_distinct, first_filled, lines_of, looks_like_file, shown
 
 _SCALARS = {str, int, float, bool}
 
@@ -42,7 +43,7 @@ def read_json(data: bytes, path: str, max_fields: int, max_depth: int) -> Table:
                 f"{path}: the lists {', '.join(columns)} are read as columns, side by side. "
                 "If they are splits, save a file for each."
             )
-    check_width(path, len(table.columns), max_fields)
+    check_field_count(path, len(table.columns), max_fields)
     check_distinct(path, [name.strip() for name in table.columns])
     table.columns = {name.strip(): _one_type(table, name, cells, max_depth) for name, cells in table.columns.items()}
     return table
@@ -103,7 +104,7 @@ def _gather(records: Iterable[Any], path: str, max_fields: int) -> dict[str, lis
         members = record if kind is dict else {"file": record}
         for name, value in members.items():
             if name not in columns:
-                check_width(path, len(columns) + 1, max_fields)
+                check_field_count(path, len(columns) + 1, max_fields)
                 columns[name] = [None] * row
             columns[name].append(value)
         if len(members) < len(columns):
@@ -186,7 +187,7 @@ def _one_type(table: Table, name: str, cells: list[Any], max_depth: int) -> list
     if kinds <= _SCALARS:
         return _one_scalar_type(table, name, cells, kinds)
     if len(kinds) > 1:
-        first = next(cell for cell in cells if cell is not None)
+        first = first_filled(cells)
         row = next(row for row, cell in enumerate(cells) if cell is not None and type(cell) is not type(first))
         raise DataError(
             f"{table.origin(row)}: {name!r} is {shown(cells[row])} here but {shown(first)} earlier. "

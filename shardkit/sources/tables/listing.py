@@ -17,10 +17,11 @@ from shardkit.formats.schema import Field
 from shardkit.options import SourceOptions
 from shardkit.sources import files
 from shardkit.sources.columns import Column, Numbered, Values, span_of
-from shardkit.sources.files import base_name, is_split_name, split_in_file_name, stem
+from shardkit.sources.files import base_name, stem
 from shardkit.sources.kinds import Kinds, renamed
 from shardkit.sources.layout.caller import caller
 from shardkit.sources.layout.doubts import report_united_tables
+from shardkit.sources.layout.splits import is_split_name, split_in_file_name
 from shardkit.sources.samples import Listing, Ref, Samples
 from shardkit.sources.tables.cells import (
     CellFiles,
@@ -28,15 +29,16 @@ from shardkit.sources.tables.cells import (
     Unfound,
     holds_images,
     image_column,
+    is_found,
     typed_column,
     unlike_arrays,
     whole_numbers,
 )
 from shardkit.sources.tables.reading import read_tables
-from shardkit.sources.tables.types import Table
+from shardkit.sources.tables.types import Table, first_filled
 from shardkit.storage.store import Tree
 from shardkit.storage.urls import is_web
-from shardkit.text import counted, some
+from shardkit.text import left_out, some
 
 _DESCRIPTION = re.compile(r"(^|[/_])(stats|infos?|state)\.json$")
 """What img2dataset and Hugging Face write beside Parquet files."""
@@ -52,7 +54,9 @@ class _Sheet:
 
     def __post_init__(self) -> None:
         spellings = {"label": "label"}
-        self.tables = [(path, _respelled(table, spellings)) for path, table in self.tables]
+        for _, table in self.tables:  # Columns take the letter case that earlier tables gave them.
+            folded = Counter(name.lower() for name in table.columns)
+            table.rename({n: spellings.setdefault(n.lower(), n) for n in table.columns if folded[n.lower()] == 1})
         self.names = list(dict.fromkeys(name for _, table in self.tables for name in table.columns))
         self.origins = [table.origin(row) for _, table in self.tables for row in range(len(table))]
         self.folders = [folder for path, table in self.tables for folder in [files.parent(path)] * len(table)]
@@ -66,18 +70,6 @@ class _Sheet:
         types = set(map(type, cells)) - {type(None)}
         # One table's ids may all look like numbers where another's do not.
         return list(self.texts(name)) if str in types and len(types) > 1 and len(self.tables) > 1 else cells
-
-
-def _respelled(table: Table, spellings: dict[str, str]) -> Table:
-    """The table with its columns in the letter case that earlier tables gave them."""
-    folded = Counter(name.lower() for name in table.columns)
-    names = {n: spellings.setdefault(n.lower(), n) if folded[n.lower()] == 1 else n for n in table.columns}
-    return replace(
-        table,
-        columns={names[name]: cells for name, cells in table.columns.items()},
-        spellings={names[name]: texts for name, texts in table.spellings.items()},
-        label_names={names[name]: ids for name, ids in table.label_names.items() if name in names},
-    )
 
 
 def list_tables(paths: list[str], options: SourceOptions, kinds: Kinds) -> Listing:
@@ -125,9 +117,7 @@ def list_metadata_folder(tree: Tree, options: SourceOptions, kinds: Kinds) -> Li
         found.splits[split] = samples
     used = {kinds.of(name) for name in listed if name}
     if listed and (rest := [n for n in tree.names if kinds.of(n) in used and files.join(tree.root, n) not in listed]):
-        found.notices.append(
-            f"{tree.root}: left out {counted(len(rest), 'file')} not in its metadata: {some(rest, 3)}."
-        )
+        found.notices.append(left_out(tree.root, rest, "file", "not in its metadata"))
     return found
 
 
@@ -170,7 +160,7 @@ def _samples(
     if paths:
         found.options_used.add("root")
     for column in paths.values():  # The workers are checked for access to one file of each column.
-        found.paths += islice((path for path in column if path and not isinstance(path, Unfound)), 1)
+        found.paths += islice(filter(is_found, column), 1)
     cells |= paths | {name: sheet.texts(name) for name in sheet.names if name in caller().keys}
     typed = sheet.texts(next(iter(paths))) if paths else None
     rows = list(range(len(sheet.origins)))
@@ -231,14 +221,12 @@ def _label_cells(sheet: _Sheet, name: str, cells: list[Any]) -> list[Any]:
 
 def _announce_field(name: str, paths: list[Any], fields: list[str], kinds: Kinds, notices: list[str]) -> None:
     """Add a notice if a table's only images are not the field "image", which training code expects."""
-    first = next((path for path in paths if path and not isinstance(path, Unfound)), "")
+    first = next(filter(is_found, paths), "")
     if name in fields and "image" not in fields and (kind := kinds.of(first)) and kind.is_picture:
-        notice = (
+        notices.append(
             f'The images will be batch["{name}"], after their column. For batch["image"], add --fields '
             f"{shlex.quote(f'image={name}')}, followed by any other columns to keep."
         )
-        if notice not in notices:
-            notices.append(notice)
 
 
 def _file_fields(
@@ -251,7 +239,7 @@ def _file_fields(
     has_file_name: bool,
 ) -> dict[str, Ref]:
     """The fields that a column of files gives, beside those `taken`."""
-    real = [path for path in paths if path and not isinstance(path, Unfound)]
+    real = list(filter(is_found, paths))
     examples = {kind and kind.load_file: path for path in real for kind in [kinds.of(path)]}
     if len(examples) > 1:
         raise DataError(
@@ -273,7 +261,7 @@ def _file_columns(
     sheet: _Sheet, cells: dict[str, list[Any]], finder: CellFinder, options: SourceOptions, notices: list[str]
 ) -> list[str]:
     """The columns that name files."""
-    links = [name for name in cells if "://" in str(next((cell for cell in cells[name] if cell is not None), ""))]
+    links = [name for name in cells if "://" in str(first_filled(cells[name]))]
     tried = (_try_column(sheet, name, cells[name], finder, options) for name in cells if name not in links)
     lookups = list(filter(None, tried))
     # Beside files of the table's own, a URL usually says where they came from, and stays text.
@@ -320,7 +308,7 @@ def _try_column(
     sheet: _Sheet, name: str, cells: list[Any], finder: CellFinder, options: SourceOptions
 ) -> _ColumnLookup | None:
     """Look up some of a column's cells. None if it neither leads to files nor looks as if it should."""
-    first = next((cell for cell in cells if cell is not None), None)
+    first = first_filled(cells)
     if isinstance(first, bool) or not isinstance(first, str | int | np.integer):
         return None
     texts = sheet.texts(name)

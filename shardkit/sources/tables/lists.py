@@ -6,14 +6,13 @@ from collections.abc import Collection, Sequence
 from itertools import islice, takewhile
 
 from shardkit.errors import DataError
-from shardkit.sources.files import base_name, stem
+from shardkit.sources.files import base_name, check_field_count, stem
 from shardkit.sources.tables.stack import ROWS_AT_ONCE
 from shardkit.sources.tables.types import (
     CELL_SEPARATOR,
     Table,
     add_typed_columns,
     check_distinct,
-    check_width,
     lines_of,
     shown,
 )
@@ -55,7 +54,7 @@ class ListReader:
         lines = [text for _, text in numbered]
         has_ids = all(re.match(r"[0-9]+\s+\S", line) for line in lines)
         columns = _columns(table, [CELL_SEPARATOR.join(self._cells(line, has_ids)) for line in lines], header)
-        check_width(path, len(columns), max_fields)
+        check_field_count(path, len(columns), max_fields)
         names = self._names(columns, header, table)
         check_distinct(path, names)
         add_typed_columns(table, dict(zip(names, columns, strict=True)), ",")
@@ -99,8 +98,7 @@ class ListReader:
         others = [name for name in firsts if name not in names]
         if names and len(others) == 1 and others[0] not in paths:
             names[others[0]] = "label"
-        table.columns = {names.get(name, name): cells for name, cells in table.columns.items()}
-        table.spellings = {names.get(name, name): texts for name, texts in table.spellings.items()}
+        table.rename(names)
 
 
 def _columns(table: Table, rows: list[str], header: list[str]) -> list[str]:

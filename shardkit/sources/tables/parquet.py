@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import DataError, import_extra
+from shardkit.sources.files import check_field_count
 from shardkit.sources.labels import told_apart
-from shardkit.sources.tables.types import Table, check_distinct, check_width
+from shardkit.sources.tables.types import Table, check_distinct
 
 
 def read_parquet(data: bytes, path: str, max_fields: int, max_depth: int) -> Table:
@@ -16,7 +17,7 @@ def read_parquet(data: bytes, path: str, max_fields: int, max_depth: int) -> Tab
     try:
         file = parquet.ParquetFile(arrow.BufferReader(data), page_checksum_verification=True)
         schema = file.schema_arrow
-        check_width(path, len(schema), max_fields)
+        check_field_count(path, len(schema), max_fields)
         check_distinct(path, schema.names)
         for column in schema:
             if _depth(column.type) > max_depth:

@@ -26,7 +26,7 @@ def are_lists(paths: list[str], kinds: Kinds) -> bool:
     suffixes = {files.suffix(redact(path)) for path in paths}
     if not suffixes <= {*TABLE_SUFFIXES, *_LIST_SUFFIXES} or suffixes.isdisjoint(_LIST_SUFFIXES):
         return False
-    return all(files.exists(path) and not files.is_folder(path) for path in paths)
+    return all(map(files.is_file, paths))
 
 
 def read_tables(paths: Sequence[str], options: SourceOptions, kinds: Kinds) -> list[tuple[str, Table]]:

@@ -5,13 +5,14 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count, filterfalse
 from typing import Any
 
 from shardkit.errors import DataError
 from shardkit.sources.files import decode_text, encoding_notices
+from shardkit.text import shortened
 
 CELL_SEPARATOR = "\0"
 """Packs a column into one string, a tenth of the size of a list of them. Text tables never contain it."""
@@ -84,6 +85,12 @@ class Table:
             return [None if cell is None else text for cell, text in zip(cells, typed, strict=True)]
         return [cell if cell is None or type(cell) is str else as_text(cell) for cell in cells]
 
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Give some columns new names."""
+        self.label_names = {names.get(n, n): ids for n, ids in self.label_names.items() if n in self.columns}
+        self.columns = {names.get(name, name): cells for name, cells in self.columns.items()}
+        self.spellings = {names.get(name, name): texts for name, texts in self.spellings.items()}
+
 
 def as_utf8(data: bytes, path: str) -> tuple[bytes, list[str]]:
     """A text table as UTF-8, and a notice if it was read as Windows-1252."""
@@ -107,22 +114,18 @@ def as_text(cell: object) -> str:
     return str(cell)
 
 
+def first_filled(cells: Iterable[Any]) -> Any:
+    """The first cell that is not empty, or None."""
+    return next((cell for cell in cells if cell is not None), None)
+
+
 def shown(cell: object) -> str:
     """A cell, quoted and short enough for a message."""
-    text = repr(cell)
-    return text if len(text) <= 60 else text[:57] + "..."
+    return shortened(repr(cell))
 
 
 def looks_like_file(text: str) -> bool:
     return _MEDIA_NAME.search(text) is not None
-
-
-def check_width(path: str, count: int, max_fields: int) -> None:
-    if count > max_fields:
-        raise DataError(
-            f"{path} has {count:,} columns or more, over the limit of {max_fields:,}. "
-            "Remove some, or raise the limit with --max-fields."
-        )
 
 
 def check_distinct(origin: str, names: Sequence[str]) -> None:

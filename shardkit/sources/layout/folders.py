@@ -20,11 +20,12 @@ from shardkit.sources.layout.doubts import (
     report_splits_in_names,
 )
 from shardkit.sources.layout.guess import FileGroup, check_shared_stems, guess_groups
+from shardkit.sources.layout.splits import nested
 from shardkit.sources.samples import Listing, Ref, Samples
 from shardkit.sources.video.decode import Sampling
 from shardkit.sources.video.frames import VIDEO_OPTIONS, FrameFolders
 from shardkit.storage.store import Tree
-from shardkit.text import counted, some
+from shardkit.text import counted, left_out, some
 
 
 def main_kind(tree: Tree, options: SourceOptions, kinds: Kinds) -> SourceKind | None:
@@ -188,7 +189,7 @@ def _stacked_rows(
             _add_path_fields(
                 listing, samples, {key: [texts[number]] * len(samples) for key, texts in group.values.items()}
             )
-            parts["-".join(filter(None, (split, inner_split)))].append((path, samples))
+            parts[nested(split, inner_split)].append((path, samples))
     if "" in parts and len(parts) > 1:
         raise DataError(
             f"{listing.where}: some of its files hold splits as groups and others do not. Convert them apart."
@@ -205,5 +206,5 @@ def frames_by_folder(root: str, names: list[str], notices: list[str]) -> dict[st
     if list(folders) == [""]:
         return {".": folders[""]}
     if loose := folders.pop("", None):
-        notices.append(f"{root}: left out {counted(len(loose), 'image')} beside the folders of frames: {some(loose)}.")
+        notices.append(left_out(root, loose, "image", "beside the folders of frames"))
     return folders
