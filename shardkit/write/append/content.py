@@ -60,9 +60,8 @@ def stored_contents(dataset: StoredDataset, records: Int64s) -> Iterator[Content
     """The content of these records, from the index alone."""
     fields = dataset.manifest.fields
     for start in range(0, len(records), _AT_ONCE):
-        yield from (
-            _content_of(e, fields) for e in entries_at(dataset.index, fields, records[start : start + _AT_ONCE])
-        )
+        for entry in entries_at(dataset.index, fields, records[start : start + _AT_ONCE]):
+            yield _content_of(entry, fields)
 
 
 def differing_fields(
@@ -149,50 +148,35 @@ class _CompareTask(SampleTask[list[list[str] | Skip]]):
             for part, offset, length in zip(payload.parts(), placement.offsets, placement.lengths, strict=True):
                 file.seek(offset)
                 ours, theirs = bytes(part), file.read(length)
-                if ours == theirs or _decompress_alike(field, ours, theirs, placement.shape):
-                    continue
-                if not (self.allow_rounding and _look_alike(field, ours, theirs, placement.shape)):
+                if ours != theirs and not _decode_alike(field, ours, theirs, placement.shape, self.allow_rounding):
                     return False
         return True
 
 
-def _decoded(field: Field, data: bytes, shape: tuple[int, ...]) -> NDArray[Any]:
-    """One part of an array of this shape."""
-    if field.tile:
-        return decode_array(field, data, tiled_shape(field, shape)[field.spatial_axes :])
-    return decode_array(field, data, shape[1:] if field.is_video else shape)
-
-
-def _decompress_alike(field: Field, ours: bytes, theirs: bytes, shape: tuple[int, ...]) -> bool:
-    """Whether two parts hold the same values. Each level and version of a compressor writes other bytes."""
-    if not codec_of(field).decompress:
-        return False
-    try:
-        return _decoded(field, ours, shape).tobytes() == _decoded(field, theirs, shape).tobytes()
-    except ValueError:  # The shard is damaged.
-        return False
-
-
-def _look_alike(field: Field, ours: bytes, theirs: bytes, shape: tuple[int, ...]) -> bool:
-    """Whether two stored images, frames or tiles differ only as the work of two versions of a library may."""
+def _decode_alike(field: Field, ours: bytes, theirs: bytes, shape: tuple[int, ...], allow_rounding: bool) -> bool:
+    """Whether two parts of an array hold the same values. Each level and version of a compressor writes other bytes."""
     codec = codec_of(field)
-    if not field.is_grid or codec.keeps_file:
+    may_differ = allow_rounding and field.is_grid and not codec.keeps_file
+    if not (codec.decompress or may_differ):
         return False
-
-    def pixels(data: bytes) -> NDArray[Any]:
-        return np.nan_to_num(_decoded(field, data, shape).astype(np.float64))
-
+    part = tiled_shape(field, shape)[field.spatial_axes :] if field.tile else shape[1:] if field.is_video else shape
     try:
-        stored = pixels(theirs)
+        new, stored = decode_array(field, ours, part), decode_array(field, theirs, part)
     except ValueError:  # The shard is damaged.
         return False
-    apart = np.abs(pixels(ours) - stored)
+    return new.tobytes() == stored.tobytes() or (may_differ and _look_alike(field, new, stored))
+
+
+def _look_alike(field: Field, new: NDArray[Any], stored: NDArray[Any]) -> bool:
+    """Whether two images, frames or tiles differ only as the work of two versions of a library may."""
+    new, stored = (np.nan_to_num(pixels.astype(np.float64)) for pixels in (new, stored))
+    apart = np.abs(new - stored)
     if field.is_mask:
         return not apart.any()
     level = max(float(np.ptp(stored)) / 255, 1.0 if field.numpy_dtype.kind in "iu" else 0.0)
     if field.is_normalized and field.normalization:
         level = max(level, 1 / 255 / min(field.normalization.std))
-    if codec.is_lossless:
+    if codec_of(field).is_lossless:
         return bool(apart.max() <= _MOST_LEVELS_APART * level)
     # A lossy codec turns a small change into a larger one, the more so the busier the picture.
     return bool(apart.mean() <= _MOST_LEVELS_APART * level + stored.std() / 20)
