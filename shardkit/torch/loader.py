@@ -44,10 +44,10 @@ class Loader(loader.Loader):
         dtype: torch.dtype | Literal["stored"] | None = None,
         ragged: Ragged = "pad",
         even_batches: bool = False,
-        device: torch.device | str | int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         io: IOOptions = IOOptions(),
+        device: torch.device | str | int | None = None,
     ) -> None:
         super().__init__(
             dataset,
