@@ -25,7 +25,7 @@ bench: .venv/installed-bench $(KERNELS) bench-environments
 bench-environments: .venv-peers/installed .venv-pillow-simd/installed
 
 # The install compiles the kernels only once, and goes on if that fails.
-$(KERNELS): setup.py $(wildcard shardkit/kernels/*.[ch]) .venv/installed-dev
+$(KERNELS): setup.py $(wildcard shardkit/kernels/*.[ch] shardkit/kernels/*/*.[ch]) .venv/installed-dev
 	SHARDKIT_STRICT_BUILD=1 $(BIN)/python setup.py --quiet build_ext --inplace --force
 	touch $@
 

@@ -16,8 +16,8 @@ if strict:
 
 kernels = Extension(
     "shardkit.kernels._compiled",
-    sorted(glob("shardkit/kernels/*.c")),
-    depends=glob("shardkit/kernels/*.h"),
+    sorted(glob("shardkit/kernels/**/*.c", recursive=True)),
+    depends=glob("shardkit/kernels/**/*.h", recursive=True),
     extra_compile_args=flags,
     py_limited_api=True,
     optional=not strict,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardkit.errors import UsageError
 from shardkit.formats.schema import Field, role_of
 from shardkit.kernels.draw import Draws
-from shardkit.kernels.images import Images
+from shardkit.kernels.pixels.images import Images
 from shardkit.loader.order import Step
 from shardkit.loader.transforming import Transformer
 from shardkit.read.fetch import Fetcher

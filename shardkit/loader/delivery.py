@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardkit.errors import UsageError, check_choice
 from shardkit.formats.schema import Field, Normalization, role_of
-from shardkit.kernels.finish import Finish, holder_of
+from shardkit.kernels.pixels.finish import Finish, holder_of
 from shardkit.loader.order import Step
 from shardkit.pixels.normalize import IMAGENET, normalize
 from shardkit.read.dataset import scaling_of

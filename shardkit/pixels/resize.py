@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.kernels.images import Images
-from shardkit.kernels.warp import AXIS, FILTERED_TYPES, Maps, identity_maps, warp
+from shardkit.kernels.pixels.images import Images
+from shardkit.kernels.pixels.warp import AXIS, FILTERED_TYPES, Maps, identity_maps, warp
 
 Box = Sequence[float]
 """The corner, then the size, in source pixels: (top, left, height, width), or six numbers for a volume."""

@@ -12,7 +12,7 @@ import numpy as np
 from shardkit.errors import UsageError
 from shardkit.formats.schema import Field
 from shardkit.kernels.draw import Draws
-from shardkit.kernels.images import Images
+from shardkit.kernels.pixels.images import Images
 from shardkit.read.sample import Sample
 from shardkit.transforms.layers import Array, FieldShapes, moving_values, role_in
 from shardkit.transforms.plan import BYTES_AT_ONCE, TransformPlan

@@ -7,8 +7,8 @@ from numbers import Real
 import numpy as np
 
 from shardkit.errors import UsageError
-from shardkit.kernels.colour import CHANGES, JITTERS, STEP, colour, equalized, smoothed
-from shardkit.kernels.images import Images
+from shardkit.kernels.pixels.colour import CHANGES, JITTERS, STEP, colour, equalized, smoothed
+from shardkit.kernels.pixels.images import Images
 from shardkit.transforms.base import BuiltIn, check_probability, checked_range
 from shardkit.transforms.layers import Array, Layer
 from shardkit.transforms.plan import TransformPlan

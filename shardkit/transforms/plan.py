@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from shardkit.errors import UsageError
 from shardkit.formats.schema import Field
-from shardkit.kernels.affine import IDENTITY, affine
 from shardkit.kernels.draw import Draws, SomeDraws
-from shardkit.kernels.images import Images
-from shardkit.kernels.warp import Maps, identity_maps
+from shardkit.kernels.pixels.affine import IDENTITY, affine
+from shardkit.kernels.pixels.images import Images
+from shardkit.kernels.pixels.warp import Maps, identity_maps
 from shardkit.pixels.resize import warp_any
 from shardkit.storage.ranges import Int64s
 from shardkit.transforms.coordinates import ChosenSamples, Coordinates, xy

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageEnhance, ImageOps
 
-from shardkit.kernels.colour import CHANGES, JITTERS, STEP, colour
-from shardkit.kernels.images import Images
+from shardkit.kernels.pixels.colour import CHANGES, JITTERS, STEP, colour
+from shardkit.kernels.pixels.images import Images
 
 pytestmark = pytest.mark.usefixtures("level")
 sizes = st.tuples(st.integers(0, 3), st.integers(1, 20), st.integers(1, 40))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardkit.kernels import _compiled
-from shardkit.kernels.finish import TYPES, Finish, holder_of
+from shardkit.kernels.pixels.finish import TYPES, Finish, holder_of
 
 
 def assert_equals_twin(finish, source, axis):

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from shardkit.kernels import _compiled
-from shardkit.kernels.affine import IDENTITY, TAPS, affine
-from shardkit.kernels.blur import blur
-from shardkit.kernels.erase import erase
-from shardkit.kernels.images import Images, paired
+from shardkit.kernels.pixels.affine import IDENTITY, TAPS, affine
+from shardkit.kernels.pixels.blur import blur
+from shardkit.kernels.pixels.erase import erase
+from shardkit.kernels.pixels.images import Images, paired
 
 pytestmark = pytest.mark.usefixtures("level")
 sizes = st.lists(

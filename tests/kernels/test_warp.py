@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from shardkit.kernels.images import Images
-from shardkit.kernels.warp import AXIS, FILTERED_TYPES, FILTERS, PADDINGS, identity_maps, warp
+from shardkit.kernels.pixels.images import Images
+from shardkit.kernels.pixels.warp import AXIS, FILTERED_TYPES, FILTERS, PADDINGS, identity_maps, warp
 
 pytestmark = pytest.mark.usefixtures("level")
 

@@ -7,7 +7,7 @@ import pytest
 
 import shardkit
 from shardkit import UsageError
-from shardkit.kernels import warp
+from shardkit.kernels.pixels import warp
 from shardkit.loader.loader import Loader
 from shardkit.loader.options import IOOptions
 from shardkit.transforms import (

@@ -10,7 +10,7 @@ from PIL import Image, ImageEnhance
 
 from shardkit.errors import UsageError
 from shardkit.formats.schema import Field, Normalization
-from shardkit.kernels.warp import PADDINGS
+from shardkit.kernels.pixels.warp import PADDINGS
 from shardkit.read.sample import Sample
 from shardkit.transforms import (
     CenterCrop,

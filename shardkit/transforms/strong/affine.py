@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import UsageError, check_choice
-from shardkit.kernels.affine import TAPS
+from shardkit.kernels.pixels.affine import TAPS
 from shardkit.transforms.base import BuiltIn, as_python, checked_range
 from shardkit.transforms.geometric import Fill
 from shardkit.transforms.layers import Array

@@ -7,8 +7,8 @@ from numbers import Integral, Real
 import numpy as np
 
 from shardkit.errors import UsageError
-from shardkit.kernels.blur import blur
-from shardkit.kernels.images import Images
+from shardkit.kernels.pixels.blur import blur
+from shardkit.kernels.pixels.images import Images
 from shardkit.transforms.base import BuiltIn, Lengths, as_python, checked_range
 from shardkit.transforms.layers import Array, Layer
 from shardkit.transforms.plan import TransformPlan

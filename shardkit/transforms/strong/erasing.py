@@ -12,8 +12,8 @@ import numpy as np
 
 from shardkit.errors import UsageError
 from shardkit.formats.schema import Field, Normalization
-from shardkit.kernels.erase import erase
-from shardkit.kernels.images import Images, rounded
+from shardkit.kernels.pixels.erase import erase
+from shardkit.kernels.pixels.images import Images, rounded
 from shardkit.storage.ranges import Int64s
 from shardkit.transforms.base import BuiltIn, as_python, check_probability, checked_range
 from shardkit.transforms.layers import Array, Layer

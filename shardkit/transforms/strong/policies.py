@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardkit.errors import UsageError, check_choice
-from shardkit.kernels.affine import TAPS
-from shardkit.kernels.colour import CHANGES
+from shardkit.kernels.pixels.affine import TAPS
+from shardkit.kernels.pixels.colour import CHANGES
 from shardkit.transforms.base import BuiltIn
 from shardkit.transforms.color import change_colours, check_colours
 from shardkit.transforms.geometric import Fill

@@ -18,7 +18,7 @@ from shardkit.formats.codecs import codec_of
 from shardkit.formats.container import Payload, Record
 from shardkit.formats.roles import NO_ROLE, ROLES
 from shardkit.formats.schema import Field, role_of
-from shardkit.kernels.warp import ROUNDING_VERSION
+from shardkit.kernels.pixels.warp import ROUNDING_VERSION
 from shardkit.options import PixelOptions
 from shardkit.pixels.geometry import ResolvedGeometry
 from shardkit.pixels.normalize import combine
@@ -31,9 +31,9 @@ from shardkit.write.recipe.assign import (
     infer_source_pixels,
     refuse_mask_options,
 )
-from shardkit.write.recipe.boxes import Size, in_pixels
 from shardkit.write.recipe.kept import with_own_storage
-from shardkit.write.recipe.objects import (
+from shardkit.write.recipe.objects.boxes import Size, in_pixels
+from shardkit.write.recipe.objects.fields import (
     Probes,
     SampleObjects,
     check_roles,

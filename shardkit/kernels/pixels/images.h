@@ -1,6 +1,6 @@
 /* What the kernels share that keep an image's size: their first five arguments, and the types that they filter. */
 #pragma once
-#include "kernels.h"
+#include "../kernels.h"
 
 #include <math.h>
 #include <stdlib.h>

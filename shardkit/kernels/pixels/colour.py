@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit import kernels
-from shardkit.kernels.images import Images, paired
+from shardkit.kernels.pixels.images import Images, paired
 
 JITTERS = ("brightness", "contrast", "saturation", "hue")
 CHANGES = (*JITTERS, "sharpness", "posterize", "solarize", "autocontrast", "equalize", "nothing")

@@ -1,5 +1,5 @@
 /* Stored pixels into model input: clip, normalise, cast, and move the channels first. */
-#include "kernels.h"
+#include "../kernels.h"
 
 #define BLOCK 3072 /* Values at a time, so that they stay in the first-level cache between steps. */
 #define LEAST_STREAMED (4 << 20)

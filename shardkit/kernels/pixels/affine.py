@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit import kernels
-from shardkit.kernels.images import Images, filter_as_floats, is_filtered_directly, paired, rounded
+from shardkit.kernels.pixels.images import Images, filter_as_floats, is_filtered_directly, paired, rounded
 
 TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
 """The filters of Pillow's `transform`, which are not antialiased, and how many pixels each takes along an axis."""

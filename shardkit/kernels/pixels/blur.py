@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit import kernels
-from shardkit.kernels.images import Images, filter_as_floats, is_filtered_directly, paired, rounded
+from shardkit.kernels.pixels.images import Images, filter_as_floats, is_filtered_directly, paired, rounded
 
 
 def blur(source: Images, weights: NDArray[Any], target: Images) -> None:

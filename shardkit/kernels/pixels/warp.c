@@ -1,5 +1,5 @@
 /* Crop, resize, pad, flip and turn images, each by a map of its own. warp.py describes the maps. */
-#include "kernels.h"
+#include "../kernels.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -12,8 +12,16 @@ from shardkit.formats.schema import Field, role_of
 from shardkit.options import PixelOptions
 from shardkit.read.sample import Sample
 from shardkit.sources.samples import ImageFile, SourceSample
-from shardkit.write.recipe.boxes import InPixels, Size, checked_boxes, corners_of, in_pixels, numbers_of, rows_of
-from shardkit.write.recipe.objects import as_keypoints, as_rows
+from shardkit.write.recipe.objects.boxes import (
+    InPixels,
+    Size,
+    checked_boxes,
+    corners_of,
+    in_pixels,
+    numbers_of,
+    rows_of,
+)
+from shardkit.write.recipe.objects.fields import as_keypoints, as_rows
 from shardkit.write.recipe.values import array_of, forms_in, is_pillow_image, located, named_in, plain, without_named
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit import kernels
-from shardkit.kernels.images import Images, paired
+from shardkit.kernels.pixels.images import Images, paired
 
 
 def erase(source: Images, patches: NDArray[np.int64], target: Images, palette: NDArray[Any]) -> None:

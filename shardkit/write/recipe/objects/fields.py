@@ -21,7 +21,7 @@ from shardkit.pixels.normalize import cast
 from shardkit.read.objects import has_area, leading_boxes, looks_like_boxes, roles_of, undeclared_notice
 from shardkit.sources.samples import SourceSample
 from shardkit.sources.shards.values import StoredValue
-from shardkit.write.recipe.boxes import Size, checked_boxes, form_notice, in_pixels, parsed, rows_of
+from shardkit.write.recipe.objects.boxes import Size, checked_boxes, form_notice, in_pixels, parsed, rows_of
 from shardkit.write.recipe.plain import store_plain
 from shardkit.write.recipe.values import array_of, describe, located, plain
 

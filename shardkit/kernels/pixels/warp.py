@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit import kernels
-from shardkit.kernels.images import Images
+from shardkit.kernels.pixels.images import Images
 
 ROUNDING_VERSION = "1"
 """Conversions record it beside their libraries' versions. Raise it with any change that could move a pixel."""

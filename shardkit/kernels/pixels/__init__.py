@@ -1,0 +1,1 @@
+"""The kernels that make and change images."""
