@@ -48,9 +48,11 @@ _METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
 @dataclass
 class _Sheet:
-    """The rows of one or more tables, one after the other."""
+    """The rows of one or more tables, one after the other, and how they are to be read."""
 
     tables: list[tuple[str, Table]]
+    options: SourceOptions
+    kinds: Kinds
 
     def __post_init__(self) -> None:
         spellings = {"label": "label"}
@@ -58,12 +60,19 @@ class _Sheet:
             folded = Counter(name.lower() for name in table.columns)
             table.rename({n: spellings.setdefault(n.lower(), n) for n in table.columns if folded[n.lower()] == 1})
         self.names = list(dict.fromkeys(name for _, table in self.tables for name in table.columns))
+        self.options = self.options.spelled_as(self.names)
+        self.finder = CellFinder(self.options.root and files.absolute(self.options.root), self.kinds)
         self.origins = [table.origin(row) for _, table in self.tables for row in range(len(table))]
         self.folders = [folder for path, table in self.tables for folder in [files.parent(path)] * len(table)]
 
     def texts(self, name: str) -> list[str | None]:
         parts = (table.texts(name) if name in table.columns else [None] * len(table) for _, table in self.tables)
         return [text for part in parts for text in part]
+
+    def paths(self, name: str) -> list[str | None]:
+        """The file that each cell names, or an Unfound."""
+        rows = zip(self.texts(name), self.folders, self.origins, strict=True)
+        return [self.finder.resolve(text, folder, origin) if text else None for text, folder, origin in rows]
 
     def cells(self, name: str) -> list[Any]:
         cells = [cell for _, table in self.tables for cell in table.columns.get(name, [None] * len(table))]
@@ -108,10 +117,10 @@ def list_metadata_folder(tree: Tree, options: SourceOptions, kinds: Kinds) -> Li
     has_splits = all(map(_split_folder, names))
     listed: set[str] = set()
     for split in dict.fromkeys(_split_folder(name) if has_splits else "" for name in names):
-        sheet = _Sheet([(files.join(tree.root, n), tables[n]) for n in names if not split or _split_folder(n) == split])
-        for path, _ in sheet.tables:
+        own = [(files.join(tree.root, n), tables[n]) for n in names if not split or _split_folder(n) == split]
+        for path, _ in own:
             found.digest.add_file(path)
-        samples = _samples(sheet, found, options, kinds, has_file_name=True)
+        samples = _samples(_Sheet(own, options, kinds), found, has_file_name=True)
         columns = [column for column in samples.columns() if isinstance(column, CellFiles)]
         listed.update(name for column in columns for name in column.names)
         found.splits[split] = samples
@@ -129,34 +138,25 @@ def _list(splits: dict[str, list[str]], options: SourceOptions, kinds: Kinds) ->
     paths = [path for group in splits.values() for path in group]
     found = Listing(some(paths, 3), paths, by_row=True)
     for split, group in splits.items():
-        sheet = _Sheet(read_tables(group, options, kinds))
+        sheet = _Sheet(read_tables(group, options, kinds), options, kinds)
         for path in group:
             found.digest.add_file(path)
-        found.splits[split] = _samples(sheet, found, options, kinds, all(table.is_list for _, table in sheet.tables))
+        found.splits[split] = _samples(sheet, found, all(table.is_list for _, table in sheet.tables))
     return found
 
 
-def _samples(
-    sheet: _Sheet, found: Listing, options: SourceOptions, kinds: Kinds, has_file_name: bool = False
-) -> Samples:
+def _samples(sheet: _Sheet, found: Listing, has_file_name: bool) -> Samples:
     """A sample for each row. The notices, paths and fingerprint go to `found`."""
-    options = options.spelled_as(sheet.names)
+    options = sheet.options
     found.options_used.add("stack")
     for _, table in sheet.tables:
         found.notices += table.notices
         _note_class_names(table, found, options)
     if options.root and not (is_web(options.root) or files.is_folder(options.root)):
         raise UsageError(f"--root {options.root}: there is no such folder. Give the folder that the cells start from.")
-    finder = CellFinder(options.root and files.absolute(options.root), kinds)
     cells = {name: sheet.cells(name) for name in sheet.names if name not in caller().keys}
-    paths = {
-        name: [
-            finder.resolve(text, folder, origin) if text else None
-            for text, folder, origin in zip(sheet.texts(name), sheet.folders, sheet.origins, strict=True)
-        ]
-        for name in _file_columns(sheet, cells, finder, options, found.notices)
-    }
-    _check_headers(sheet, list(paths), finder)
+    paths = {name: sheet.paths(name) for name in _file_columns(sheet, cells, found.notices)}
+    _check_headers(sheet, list(paths))
     if paths:
         found.options_used.add("root")
     for column in paths.values():  # The workers are checked for access to one file of each column.
@@ -165,7 +165,7 @@ def _samples(
     typed = sheet.texts(next(iter(paths))) if paths else None
     rows = list(range(len(sheet.origins)))
     if typed and len(sheet.tables) > 1:
-        rows = _unite(sheet, cells, next(iter(paths)), options)
+        rows = _unite(sheet, cells, next(iter(paths)))
         cells = {name: [column[row] for row in rows] for name, column in cells.items()}
     origins = Values([sheet.origins[row] for row in rows])
     names: Column = Numbered("", np.arange(len(rows)))
@@ -175,14 +175,14 @@ def _samples(
     fields: dict[str, Ref] = {}
     for name, column in cells.items():
         if name in paths:
-            fields |= _file_fields(name, column, [*fields, *cells], found, options, kinds, has_file_name)
+            fields |= _file_fields(sheet, name, column, [*fields, *cells], found, has_file_name)
         elif holds_images(column):
             fields[name] = Ref(image_column(column, origins, options.max_sample_bytes))
         else:
             is_label = options.label == (name,) or (not options.label and name == "label")
             fields[name] = Ref(typed_column(_label_cells(sheet, name, column) if is_label else column))
     if len(paths) == 1 and not options.fields:
-        _announce_field(*next(iter(paths.items())), list(fields), kinds, found.notices)
+        _announce_field(*next(iter(paths.items())), list(fields), sheet.kinds, found.notices)
     starts = [] if typed else np.cumsum([len(table) for _, table in sheet.tables[:-1]], dtype=np.int64).tolist()
     return Samples(names, origins, fields, declared=_per_box_fields(sheet, fields), file_starts=starts)
 
@@ -205,10 +205,10 @@ def _note_class_names(table: Table, found: Listing, options: SourceOptions) -> N
         found.notices.append(f"{found.where}: to keep the class names of {column}, add --label {shlex.quote(column)}.")
 
 
-def _check_headers(sheet: _Sheet, file_columns: list[str], finder: CellFinder) -> None:
+def _check_headers(sheet: _Sheet, file_columns: list[str]) -> None:
     """Refuse a header that looks like data and names a file that exists: it is the first sample."""
     for path, table in sheet.tables:
-        if table.header_doubt and any(finder.find(name, files.parent(path)) for name in file_columns):
+        if table.header_doubt and any(sheet.finder.find(name, files.parent(path)) for name in file_columns):
             raise DataError(table.header_doubt)
 
 
@@ -230,16 +230,10 @@ def _announce_field(name: str, paths: list[Any], fields: list[str], kinds: Kinds
 
 
 def _file_fields(
-    name: str,
-    paths: list[Any],
-    taken: list[str],
-    found: Listing,
-    options: SourceOptions,
-    kinds: Kinds,
-    has_file_name: bool,
+    sheet: _Sheet, name: str, paths: list[Any], taken: list[str], found: Listing, has_file_name: bool
 ) -> dict[str, Ref]:
     """The fields that a column of files gives, beside those `taken`."""
-    real = list(filter(is_found, paths))
+    options, kinds, real = sheet.options, sheet.kinds, list(filter(is_found, paths))
     examples = {kind and kind.load_file: path for path in real for kind in [kinds.of(path)]}
     if len(examples) > 1:
         raise DataError(
@@ -257,25 +251,22 @@ def _file_fields(
     return renamed({key: Ref(column, key) for key in replace(column, names=real).fields()}, name, taken)
 
 
-def _file_columns(
-    sheet: _Sheet, cells: dict[str, list[Any]], finder: CellFinder, options: SourceOptions, notices: list[str]
-) -> list[str]:
+def _file_columns(sheet: _Sheet, cells: dict[str, list[Any]], notices: list[str]) -> list[str]:
     """The columns that name files."""
+    options, has_images = sheet.options, any(map(holds_images, cells.values()))
     links = [name for name in cells if "://" in str(first_filled(cells[name]))]
-    tried = (_try_column(sheet, name, cells[name], finder, options) for name in cells if name not in links)
-    lookups = list(filter(None, tried))
+    lookups = [lookup for name in cells if name not in links and (lookup := _try_column(sheet, name, cells[name]))]
     # Beside files of the table's own, a URL usually says where they came from, and stays text.
-    if not any(lookup.paths for lookup in lookups) and not any(map(holds_images, cells.values())):
+    if not any(lookup.paths for lookup in lookups) and not has_images:
         links = [name for name in links if not options.fields or name in options.named_fields()]
-        tried = (_try_column(sheet, name, cells[name], finder, options) for name in links)
-        lookups += filter(None, tried)
+        lookups += filter(None, (_try_column(sheet, name, cells[name]) for name in links))
     chosen: list[_ColumnLookup] = []
     # Of an id and a file name that lead to the same folder, the one that looks most like file names is taken.
     for lookup in sorted(lookups, key=lambda lookup: (not lookup.has_suffix, lookup.is_number, -len(lookup.paths))):
         is_spare = chosen and (lookup.is_number or any(lookup.folders & other.folders for other in chosen))
         if lookup.paths and (lookup.has_suffix or not is_spare):
             chosen.append(lookup)
-    has_data = chosen or any(map(holds_images, cells.values()))
+    has_data = chosen or has_images
     for lookup in lookups:
         if not lookup.paths and (not options.fields or lookup.name in options.named_fields()):
             if lookup.has_suffix and not has_data:
@@ -304,11 +295,9 @@ class _ColumnLookup(NamedTuple):
         return set(map(files.parent, self.paths))
 
 
-def _try_column(
-    sheet: _Sheet, name: str, cells: list[Any], finder: CellFinder, options: SourceOptions
-) -> _ColumnLookup | None:
+def _try_column(sheet: _Sheet, name: str, cells: list[Any]) -> _ColumnLookup | None:
     """Look up some of a column's cells. None if it neither leads to files nor looks as if it should."""
-    first = first_filled(cells)
+    options, finder, first = sheet.options, sheet.finder, first_filled(cells)
     if isinstance(first, bool) or not isinstance(first, str | int | np.integer):
         return None
     texts = sheet.texts(name)
@@ -335,8 +324,9 @@ def _is_named_like_files(name: str, cells: Sequence[Any]) -> bool:
     return isinstance(cells[0], str) and any(word in name.lower() for word in ("image", "img", "file", "path", "video"))
 
 
-def _unite(sheet: _Sheet, cells: dict[str, list[Any]], key: str, options: SourceOptions) -> list[int]:
+def _unite(sheet: _Sheet, cells: dict[str, list[Any]], key: str) -> list[int]:
     """The first row for each file, with its empty cells filled from later ones. Rows that disagree are an error."""
+    options = sheet.options
     named, names = options.named_fields(), list(cells)
     for item in options.one_hot or options.label or ():
         with suppress(UsageError):  # It is refused when the label is made, unless it names a field of the files.
