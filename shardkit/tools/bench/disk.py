@@ -1,6 +1,7 @@
 """Measuring the storage by itself, with no Loader, check or copy in the way, and emptying its page cache."""
 
 import ctypes
+import gc
 import mmap
 import os
 import sys
@@ -94,7 +95,10 @@ class PageCache:
 
     def empty(self) -> None:
         evict(self._paths)
-        share = cached_share(self._paths)
+        if share := cached_share(self._paths):
+            gc.collect()  # Mapped pages cannot be evicted, and the jobs of a stopped epoch may still hold a mapping.
+            evict(self._paths)
+            share = cached_share(self._paths)
         if share is None:
             self.doubt = "this system does not show whether the files left the page cache"
         elif share > _MOST_CACHED_WHEN_COLD:
