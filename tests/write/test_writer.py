@@ -324,3 +324,10 @@ def test_a_stream_whose_start_says_little_is_stored_as_its_list_is(tmp_path, mak
     write(map(make, range(24)), tmp_path / "stream", **options)
     convert(list(map(make, range(24))), tmp_path / "list", **{k: v for k, v in options.items() if k != "varying"})
     assert_same(tmp_path / "stream", tmp_path / "list")
+
+
+def test_a_sample_may_lack_every_field_but_cannot_be_none(tmp_path):
+    write([{}, {"x": 1}], tmp_path / "out")
+    assert [sample["x"] for sample in shardkit.open(tmp_path / "out")] == [None, 1]
+    with pytest.raises(DataError, match="sample 1: it is None"):
+        write([{"x": 1}, None], tmp_path / "none")

@@ -31,6 +31,8 @@ class Intake:
     def take(self, given: Any, item: Item, room: Mapping[str, Any]) -> Item:
         """The empty `item`, filled with the sample given. An array goes into its field's `room`, if it fits."""
         sample, origin, size = item.sample, item.origin, 0
+        if given is None:
+            raise DataError(f"{origin}: it is None. Give a dict of fields, or an (image, label) pair.")
         for key, value in self._chosen(as_dict(given, origin), origin).items():
             try:
                 if is_pillow_image(value):
@@ -45,7 +47,7 @@ class Intake:
             files.check_size(origin, size, self._options.max_sample_bytes)
         if len(sample) > self._options.max_fields:
             raise DataError(f"{origin}: it has {len(sample):,} fields. Choose some, or raise max_fields=.")
-        return item._replace(size=size + _FRAMING_BYTES * len(sample))
+        return item._replace(size=size + _FRAMING_BYTES * max(1, len(sample)))
 
     def _chosen(self, sample: Mapping[Any, Any], origin: str) -> Mapping[Any, Any]:
         """The sample under `fields=` and `label=`. One that is appended may come as the dataset stores it."""
