@@ -158,15 +158,21 @@ def pillow_as_file(image: Any, path: str) -> ImageFile:
     return ImageFile(path, buffer.getvalue())
 
 
+def without_tensor(value: Any) -> Any:
+    """A torch tensor as a NumPy array, which may share its memory. Any other value is returned as it is."""
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
+
+
 def _value(value: Any, origin: str) -> Any:
     if _is_pillow(value):
         return pillow_as_file(value, origin)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
-    if hasattr(value, "detach"):
-        tensor = value.detach().cpu()
-        value = (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
-    elif hasattr(value, "__array__") and not isinstance(value, np.generic | Sequence):
+    value = without_tensor(value)
+    if hasattr(value, "__array__") and not isinstance(value, np.generic | Sequence):
         value = np.asarray(value)
     if isinstance(value, np.ndarray):
         return native(value.copy())  # The dataset may fill the same buffer again.

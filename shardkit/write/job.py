@@ -22,7 +22,7 @@ from shardkit.write.plan import DatasetPlan, Plan, deal
 from shardkit.write.planner import nothing_to_write
 from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.request import Request
-from shardkit.write.shard import ShardTask, finished_shards, open_piece
+from shardkit.write.shard import Omissions, ShardTask, finished_shards, open_piece
 
 _MOST_VALUES_IN_THREADS = 200_000  # Framing them holds the interpreter's lock for about as long as a process starts.
 _SECONDS_BETWEEN_CHECKS = 30.0
@@ -106,7 +106,7 @@ class Job:
             return list(range(len(names)))
         may_skip = self._request.options.job.on_error == "skip"
         found = finished_shards(store, names)
-        return [number for number, shard in enumerate(found) if shard is None or (shard.skipped and not may_skip)]
+        return [at for at, shard in enumerate(found) if shard is None or (shard.omissions.skipped and not may_skip)]
 
     def _suits_threads(self) -> bool:
         """Whether all samples move in blocks, and are so few that processes would not repay the time to start them."""
@@ -174,17 +174,15 @@ class Job:
 
 def write_index(store: Store, plan: Plan, dataset: DatasetPlan, earlier: Manifest | None) -> Manifest:
     """Publish the index of the planned shards, after those of `earlier`. Returns the manifest that commits it."""
-    shards, skipped, left_out = list(earlier.shards if earlier else ()), [], 0
-    truncated = list(earlier.truncated if earlier else ())
+    shards = list(earlier.shards if earlier else ())
+    omissions = Omissions(truncated=list(earlier.truncated if earlier else ()))
     pieces = [partial(Index.open, store, earlier.index.name)] if earlier else []
     names = plan.shard_names(dataset)
     for name, finished in zip(names, finished_shards(store, names), strict=True):
         if finished is None:
             raise StorageError(f"{store.locate(name)}: the shard was written but is gone. Run the same command again.")
         shards.append(finished.info)
-        skipped += finished.skipped
-        truncated += finished.truncated
-        left_out += finished.left_out
+        omissions.extend(finished.omissions)
         pieces.append(partial(open_piece, store, name))
     with store.publish(plan.index_name) as file, store.child(WORK_FOLDER).spool() as spool:
         size, checksum = join_indexes(file, pieces, spool)
@@ -196,9 +194,9 @@ def write_index(store: Store, plan: Plan, dataset: DatasetPlan, earlier: Manifes
         index=IndexInfo(plan.index_name, size, checksum),
         classes=None if plan.classes is None else tuple(plan.classes),
         recipe=dataset.recipe,
-        skipped=sorted(skipped, key=lambda entry: entry["row"]),
-        writes=[*(earlier.writes if earlier else ()), plan.entry(dataset, left_out)],
-        truncated=sorted(truncated, key=lambda entry: entry["row"]),
+        skipped=sorted(omissions.skipped, key=lambda entry: entry["row"]),
+        writes=[*(earlier.writes if earlier else ()), plan.entry(dataset, omissions.left_out)],
+        truncated=sorted(omissions.truncated, key=lambda entry: entry["row"]),
     )
     stored = StoredDataset(store, manifest)
     if earlier and earlier.skipped:

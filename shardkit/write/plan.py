@@ -99,8 +99,9 @@ class Plan:
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Plan":
         keys = ("generation", "append", "source", "options", "codecs", "classes", "datasets", "replaced")
-        values = {**entry, "datasets": list(map(DatasetPlan.from_json, entry["datasets"]))}
-        return cls(**{key: values[key] for key in keys}, **{key: entry.get(key) for key in _LABEL_KEYS})
+        values: dict[str, Any] = dict.fromkeys(_LABEL_KEYS) | entry
+        values["datasets"] = list(map(DatasetPlan.from_json, entry["datasets"]))
+        return cls(**{key: values[key] for key in (*keys, *_LABEL_KEYS)})
 
     @property
     def splits(self) -> list[str]:

@@ -95,9 +95,9 @@ def recipe_for(request: Request, split: Samples, like: Recipe | None) -> Recipe:
 def _with_row_types(request: Request, split: Samples, recipe: Recipe, like: Recipe | None) -> Recipe:
     """The recipe with types for its per-box fields from further samples, if those looked at have no objects."""
     count = min(len(split), _MOST_SEARCHED) if recipe.untyped else 0
-    numbers = draw(len(split), count, request.options.source.seed) if count else []
+    numbers = draw(len(split), count, request.options.source.seed) if count else np.empty(0, np.int64)
     for start in range(0, count, _PROBES):
-        task = _InferTask(split.take(np.asarray(numbers[start : start + _PROBES])), request.settings, like, _PROBES)
+        task = _InferTask(split.take(numbers[start : start + _PROBES]), request.settings, like, _PROBES)
         [later] = request.run([task])
         if isinstance(later, Recipe):
             waiting = set(recipe.untyped) - set(later.untyped)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, Any, NamedTuple
 
@@ -29,14 +29,32 @@ _WRITE_BACK_EVERY = 8 << 20
 _CHECKED_AT_ONCE = 16
 
 
+@dataclass
+class Omissions:
+    """The samples that were not stored whole, or not at all, as a manifest lists them."""
+
+    skipped: list[dict[str, Any]] = field(default_factory=list)
+    truncated: list[dict[str, Any]] = field(default_factory=list)
+    left_out: int = 0
+
+    def add(self, row: int, name: str, skip: Skip) -> None:
+        if skip == LEFT_OUT:
+            self.left_out += 1
+        else:
+            self.skipped.append({"row": row, "name": name, "reason": skip.reason})
+
+    def extend(self, other: "Omissions") -> None:
+        self.skipped += other.skipped
+        self.truncated += other.truncated
+        self.left_out += other.left_out
+
+
 class OpenShard:
     """A shard that is being written, with what its piece of the index will hold."""
 
     def __init__(self, file: IO[bytes], container: str, fields: Sequence[Field]) -> None:
         self.writer, self.index = ShardWriter(file, CONTAINERS[container], fields), IndexBuilder(fields)
-        self.skipped: list[dict[str, Any]] = []
-        self.truncated: list[dict[str, Any]] = []
-        self.left_out = 0
+        self.omissions = Omissions()
         self._file, self._sent = file, 0
 
     def add(self, item: Block | Record) -> None:
@@ -50,7 +68,7 @@ class OpenShard:
 
 
 @contextmanager
-def open_shard(
+def new_shard(
     store: Store, name: str, container: str, fields: Sequence[Field], expected: ShardInfo | None = None
 ) -> Iterator[OpenShard]:
     """Publish a shard and then its piece of the index, whose presence says that the shard is finished."""
@@ -65,8 +83,8 @@ def open_shard(
                 "the source or an image library has changed. Restore it from a copy, or convert with --overwrite."
             )
     if expected is None:
-        meta = {"size": size, "checksum": checksum, "skipped": shard.skipped}
-        meta |= {key: value for key, value in (("truncated", shard.truncated), ("left_out", shard.left_out)) if value}
+        meta = {"size": size, "checksum": checksum, "skipped": []}
+        meta |= {key: value for key, value in vars(shard.omissions).items() if value}
         with store.child(WORK_FOLDER).publish(_piece_name(name)) as file:
             shard.index.write(file, meta)
 
@@ -84,16 +102,14 @@ class ShardTask(SampleTask[None]):
 
     def __call__(self, state: TaskState) -> None:
         work = self.store.child(WORK_FOLDER)
-        opened = open_shard(self.store, self.name, self.container, self.recipe.fields, self.expected)
+        opened = new_shard(self.store, self.name, self.container, self.recipe.fields, self.expected)
         with opened as shard, closing(self._prepared(state, work)) as prepared:
             for number, item in prepared:
-                if item == LEFT_OUT:
-                    shard.left_out += 1
-                elif isinstance(item, Skip):
-                    shard.skipped.append({**self.entry(number), "reason": item.reason})
+                if isinstance(item, Skip):
+                    shard.omissions.add(**self.entry(number), skip=item)
                 else:
                     shard.add(item)
-            shard.truncated += self.truncated()
+            shard.omissions.truncated += self.truncated()
 
     def _prepared(self, state: TaskState, work: Store) -> Generator[tuple[int, Block | Record | Skip]]:
         """The samples in order, with their numbers: in blocks for as long as that works, and then one by one.
@@ -137,9 +153,7 @@ class ShardTask(SampleTask[None]):
 
 class FinishedShard(NamedTuple):
     info: ShardInfo
-    skipped: list[dict[str, Any]]
-    truncated: list[dict[str, Any]]
-    left_out: int
+    omissions: Omissions
 
 
 def open_piece(store: Store, shard: str) -> Index:
@@ -156,10 +170,8 @@ def _finished_shard(store: Store, shard: str) -> FinishedShard | None:
     except DamagedError:
         return None
     info = ShardInfo(shard, piece.meta["size"], piece.meta["checksum"], piece.columns["row"].rows)
-    finished = FinishedShard(
-        info, piece.meta["skipped"], piece.meta.get("truncated", []), piece.meta.get("left_out", 0)
-    )
-    return finished if store.size(shard) == info.size else None
+    omissions = Omissions(piece.meta["skipped"], piece.meta.get("truncated", []), piece.meta.get("left_out", 0))
+    return FinishedShard(info, omissions) if store.size(shard) == info.size else None
 
 
 def finished_shards(store: Store, shards: Sequence[str]) -> list[FinishedShard | None]:

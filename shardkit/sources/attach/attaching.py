@@ -17,6 +17,7 @@ from shardkit.sources.attach.fields import Cells, put_cells, put_columns
 from shardkit.sources.attach.names import cells_of, places_of
 from shardkit.sources.columns import Column, Numbers, Values
 from shardkit.sources.kinds import Kinds, SourceKind
+from shardkit.sources.python import without_tensor
 from shardkit.sources.samples import Listing
 from shardkit.sources.select import choose_samples
 from shardkit.sources.tables.reading import read_table
@@ -161,9 +162,7 @@ def _dict_cells(listing: Listing, name: str, values: Any) -> Cells:
 
 def _plain(value: Any) -> Any:
     """A tensor or any other kind of array as NumPy's, with no copy where it holds numbers."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
+    value = without_tensor(value)
     if not hasattr(value, "__array__"):
         return value
     array = np.asarray(value)

@@ -19,6 +19,7 @@ from shardkit.options import PixelOptions
 from shardkit.options.parsers import FieldForm
 from shardkit.pixels.decode import check_size, open_picture
 from shardkit.pixels.picture import Picture, decoding
+from shardkit.sources.python import without_tensor
 from shardkit.sources.samples import ImageFile, SourceSample, Video, Volume
 from shardkit.sources.shards.values import StoredValue
 
@@ -54,9 +55,7 @@ def plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    value = without_tensor(value)
     if not hasattr(value, "__array__"):
         raise DataError(f"a {type(value).__name__} cannot be stored. Give an array, a number, text, JSON or bytes.")
     return _plain_array(value)

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,9 +20,9 @@ from shardkit.write.blocks import prepare_block, samples_per_block
 from shardkit.write.plan import DEFAULT_SHARD_SIZE, MOST_SAMPLES_BY_DEFAULT, Plan
 from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.request import Request
-from shardkit.write.shard import OpenShard, open_shard
+from shardkit.write.shard import Omissions, OpenShard, new_shard
 from shardkit.write.stream.items import Item, ItemTask, Run
-from shardkit.write.tasks import LEFT_OUT, Skip
+from shardkit.write.tasks import Skip
 
 THREAD_NAME = "shardkit-writer"
 MOST_OPEN_SHARDS = 32  # Each holds a descriptor and, for a URL, a part of its upload.
@@ -33,21 +32,6 @@ _BLOCK_BYTES = 8 << 20
 _LARGEST_IN_BLOCKS = 256 << 10  # For larger samples, packing a block costs more than it saves.
 _IN_BLOCKS = (np.ndarray, np.generic, int, float, str, list, dict)
 _MOST_WAITING_BYTES = 256 << 20
-
-
-@dataclass
-class Omissions:
-    """The samples that were not stored whole, or not at all."""
-
-    skipped: list[dict[str, Any]] = field(default_factory=list)
-    truncated: list[dict[str, Any]] = field(default_factory=list)
-    left_out: int = 0
-
-    def add(self, item: Item, skip: Skip) -> None:
-        if skip == LEFT_OUT:
-            self.left_out += 1
-        else:
-            self.skipped.append(item.skipped(skip.reason))
 
 
 class Shards:
@@ -77,8 +61,7 @@ class Shards:
     def finish(self, omissions: Omissions) -> None:
         while self.count < (self._job.shards or 1):
             self._begin_next()
-        last = self._open[-1]
-        last.skipped, last.truncated, last.left_out = omissions.skipped, omissions.truncated, omissions.left_out
+        self._open[-1].omissions = omissions
         self._stack.close()
 
     def discard(self) -> None:
@@ -100,7 +83,7 @@ class Shards:
         self._open_another()
 
     def _open_another(self) -> None:
-        opened = open_shard(self._store, self._plan.shard_name(self.count), self._job.format, self._recipe.fields)
+        opened = new_shard(self._store, self._plan.shard_name(self.count), self._job.format, self._recipe.fields)
         self._open.append(self._stack.enter_context(opened))
         self.count += 1
 
@@ -207,6 +190,6 @@ class Encoder:
         for item, result in zip(run.items, prepared(), strict=False):
             self._state.check()
             if isinstance(result, Skip):
-                self._omissions.add(item, result)
+                self._omissions.add(item.row, item.name, result)
             else:
                 self.shards.add(result)

@@ -119,7 +119,7 @@ class Inspector:
         except BadSampleError as error:
             if not self._request.settings.skip:
                 raise
-            return Skip(str(error))
+            return item.skip_for(error)
         self._last_outline = outline if {np.ndarray, int, float, str}.issuperset(map(type, sample.values())) else None
         return None
 

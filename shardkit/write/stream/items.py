@@ -31,8 +31,8 @@ class Item(NamedTuple):
     size: int
     """Roughly, its bytes."""
 
-    def skipped(self, reason: str) -> dict[str, Any]:
-        return {"row": self.row, "name": self.name, "reason": reason.removeprefix(f"{self.origin}: ")}
+    def skip_for(self, error: Exception) -> Skip:
+        return Skip(str(error).removeprefix(f"{self.origin}: "))
 
 
 class Run:

@@ -19,8 +19,9 @@ from shardkit.write.plan import DatasetPlan, Plan, index_names
 from shardkit.write.planner import measure_recipe, new_plan, nothing_to_write
 from shardkit.write.report import DatasetResult, Result, Status, result_of
 from shardkit.write.request import Request
+from shardkit.write.shard import Omissions
 from shardkit.write.stream.classes import Classes
-from shardkit.write.stream.encoding import MOST_OPEN_SHARDS, Encoder, Omissions, Shards
+from shardkit.write.stream.encoding import MOST_OPEN_SHARDS, Encoder, Shards
 from shardkit.write.stream.inspection import Inspector
 from shardkit.write.stream.items import Item, Spool, samples_of
 
@@ -60,7 +61,7 @@ class Session:
             return True
         skip = self._inspector.check(item) if self._inspector.recipe else self._inspector.probe(item)
         if skip:
-            self.omissions.add(item, skip)
+            self.omissions.add(item.row, item.name, skip)
         return not skip
 
     def put(self, item: Item) -> None:
@@ -143,7 +144,7 @@ class Session:
     def _release(self) -> None:
         for item, skip in self._inspector.settle():
             if skip:
-                self.omissions.add(item, skip)
+                self.omissions.add(item.row, item.name, skip)
             else:
                 self._pass_on(item)
 
@@ -161,14 +162,13 @@ class Session:
         inspector, skips = self._inspector, Omissions()
         for item in spool if inspector.recipe is None else ():
             if skip := inspector.probe(item):
-                skips.add(item, skip)
+                skips.add(item.row, item.name, skip)
             if inspector.has_enough:
                 break
         if inspector.has_any:
             inspector.settle()
         if inspector.recipe is None:
-            self.omissions.skipped += skips.skipped
-            self.omissions.left_out += skips.left_out
+            self.omissions.extend(skips)
             return
         inspector.recipe = measure_recipe(self._request, samples_of(spool, spool.numbers), inspector.recipe)
         encoder = self._start(len(spool))

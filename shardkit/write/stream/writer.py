@@ -115,7 +115,7 @@ class Writer:
             if not session.admit(item):
                 return None
         except Exception as error:
-            session.omissions.skipped.append(item.skipped(str(error)))
+            session.omissions.add(row, item.name, item.skip_for(error))
             return error
         session.put(item)
         return None
