@@ -4,7 +4,7 @@ import json
 import random
 import subprocess
 import sys
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import fsspec
 import pytest
@@ -12,6 +12,7 @@ import pytest
 import shardkit
 from shardkit.storage import open_store
 from shardkit.storage.remote import pacing, uploads
+from shardkit.storage.store import Tree
 from tests.scale.seaweed import point_clients_at
 from tests.storage.servers import Scripted, ranged
 
@@ -115,6 +116,24 @@ def test_a_public_bucket_is_read_without_a_signature(s3, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "s3", {"anon": True})
     assert open_store("s3://bucket").read("file") == b"data"
     assert [(request.path, request.headers["Authorization"]) for request in s3.seen] == [("/bucket/file", None)]
+
+
+@pytest.mark.parametrize("key", ["a/../b", "./a", "a b+c%41#é.bin"])
+def test_a_key_is_asked_for_as_it_is(s3, monkeypatch, key):
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"anon": True})
+    assert open_store("s3://bucket").read(key, 9) == b"data"
+    assert [unquote(request.path) for request in s3.seen] == [f"/bucket/{key}"]
+
+
+def test_a_listing_goes_on_from_the_page_that_failed(s3):
+    def page(key, more=""):
+        return 200, {}, f"<Result><Contents><Key>{key}</Key><Size>1</Size></Contents>{more}</Result>".encode()
+
+    more = "<IsTruncated>true</IsTruncated><NextContinuationToken>next</NextContinuationToken>"
+    answers = [page("set/a", more), (500, {}, b""), page("set/b")]
+    s3.fault = lambda request: answers.pop(0)
+    open_store("s3://bucket").walk("set", tree := Tree(""))
+    assert tree.names == ["a", "b"]
 
 
 @pytest.mark.parametrize("failing", range(5))

@@ -82,9 +82,22 @@ def test_a_limit_that_does_not_end_in_time_is_named(clock, headers, waited, advi
 
 
 def test_a_loaders_timeout_bounds_the_wait_for_a_busy_server(clock):
-    with Scripted(lambda _: (429, {}, b"")) as server, pytest.raises(shardkit.StorageError, match="429"):
+    with Scripted(lambda _: (429, {}, b"")) as server, pytest.raises(shardkit.StorageError, match=r"429.*timeout="):
         endpoint_of(server.url).read_into(server.url, 0, memoryview(bytearray(1)), None, timeout=100)
     assert 90 < clock.now < 100
+
+
+def test_a_loader_with_a_longer_timeout_outlasts_the_limit(clock, tmp_path):
+    answer = files_of(write_numbered(tmp_path / "set", [4], width=10))
+
+    def limited(request):
+        return (429, {"Retry-After": "400"}, b"") if "shard-" in request.path and clock.now < 400 else answer(request)
+
+    with Scripted(limited) as server:
+        with pytest.raises(shardkit.StorageError, match=r"in 400 s.*IOOptions\(timeout="):
+            list(shardkit.Loader(server.url, 4))
+        (batch,) = shardkit.Loader(server.url, 4, shuffle=False, io=shardkit.IOOptions(timeout=600))
+    assert batch["x"][:, -1].tolist() == [0, 1, 2, 3]
 
 
 def test_a_wrong_key_or_port_still_fails_quickly(clock, caplog):

@@ -57,7 +57,7 @@ def test_a_signed_url_is_sent_as_it_was_given_also_after_a_redirect(client):
     ("given", "sent"),
     [("/é 100%.bin?q=a b", "/%C3%A9%20100%25.bin?q=a%20b"), ("/a/../b#top", "/b"), ("/a//b", "/a//b")],
 )
-def test_what_http_forbids_is_quoted(given, sent):
+def test_what_http_forbids_is_quoted(client, given, sent):
     with Scripted(plain) as server:
         assert_reads(server.url + given)
     assert {request.path for request in server.seen} == {sent}
@@ -105,7 +105,7 @@ def test_connections_are_used_again_and_one_that_the_server_closed_costs_no_atte
 
 
 @pytest.mark.parametrize("ending", ["whole", "cut", "stalled"])
-def test_a_long_range_arrives_whole_or_is_an_error(monkeypatch, ending):
+def test_a_long_range_arrives_whole_or_is_an_error(client, monkeypatch, ending):
     def answer(request):
         status, headers, body = ranged(request, DATA * 20)
         return status, {**headers, "Content-Length": len(body)}, pieces(body)
@@ -126,8 +126,44 @@ def test_a_long_range_arrives_whole_or_is_an_error(monkeypatch, ending):
                 read(memoryview(out))
                 assert (out, server.connections) == ((DATA * 20)[7:900_007], 1)
             return
-        with pytest.raises(shardkit.StorageError, match="899,991 bytes" if ending == "cut" else "in time"):
+        cut = "899,991 bytes" if client == "own client" else "not completed"
+        with pytest.raises(shardkit.StorageError, match=cut if ending == "cut" else "in time"):
             read(memoryview(bytearray(900_000)))
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ((200, {}, DATA[:10]), "ignores Range"),
+        ((206, {"Content-Range": "bytes 0-9/50"}, DATA[:10]), "another range"),
+        ((401, {}, b""), "401.*credentials"),
+    ],
+)
+def test_a_reply_that_is_not_the_range_is_never_taken_for_it(client, answer, message):
+    with Scripted(lambda _: answer) as server, pytest.raises(shardkit.StorageError, match=message):
+        store_for(server.url).read_rows(f"{server.url}/file", [3], 10, memoryview(bytearray(10)))
+
+
+def test_a_busy_server_is_not_taken_for_a_missing_file(client):
+    with Scripted(lambda request: plain(request) if len(server.seen) > 3 else (429, {}, b"")) as server:
+        assert store_for(server.url).stat(server.url.replace("://", "://ann:pw@") + "/file").size == len(DATA)
+    assert {request.headers["Authorization"] for request in server.seen} == {f"Basic {b64encode(b'ann:pw').decode()}"}
+
+
+def test_a_token_with_a_line_break_is_not_shown(monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"Authorization": "Bearer secret\n"}})
+    with Scripted(plain) as server, pytest.raises(shardkit.StorageError, match="line break") as caught:
+        assert_reads(f"{server.url}/file")
+    assert "secret" not in str(caught.value)
+
+
+def test_a_netrc_file_is_used_if_the_settings_say_so(monkeypatch, tmp_path):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login ann password pw")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setitem(fsspec.config.conf, "http", {"client_kwargs": {"trust_env": True}})
+    with Scripted(plain) as server:
+        assert_reads(f"{server.url}/file")
+    assert {request.headers["Authorization"] for request in server.seen} == {f"Basic {b64encode(b'ann:pw').decode()}"}
 
 
 @pytest.mark.parametrize("is_exempt", [False, True])
@@ -170,7 +206,7 @@ def compressing(way, encoding, request, data):
 
 @pytest.mark.parametrize("encoding", ["gzip", "deflate"])
 @pytest.mark.parametrize("way", ["stored so", "each range", "whole"])
-def test_a_server_that_compresses_unasked_gives_the_files_own_bytes(way, encoding, caplog):
+def test_a_server_that_compresses_unasked_gives_the_files_own_bytes(client, way, encoding, caplog):
     with Scripted(lambda request: compressing(way, encoding, request, data)) as server:
         for data in (DATA, DATA[::-1]):
             store_for(url := f"{server.url}/file").stat(url)
@@ -203,7 +239,7 @@ def test_a_gz_file_keeps_its_compression_and_other_encodings_are_named():
 
 
 @pytest.mark.parametrize("encoding", ["identity", "gzip", "deflate"])
-def test_a_whole_file_that_is_cut_short_is_never_delivered(encoding):
+def test_a_whole_file_that_is_cut_short_is_never_delivered(client, encoding):
     body = {"identity": DATA, "gzip": gzip.compress(DATA), "deflate": zlib.compress(DATA)}[encoding]
     headers = {"Content-Encoding": encoding, "Connection": "close"} | (
         {"Content-Length": len(body)} if body is DATA else {}

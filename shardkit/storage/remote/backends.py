@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+import re
 import threading
 import urllib.request
 import weakref
@@ -15,21 +16,21 @@ from typing import Any
 
 from shardkit.errors import UsageError, import_extra
 from shardkit.parallel.background import Background, wait_for
-from shardkit.storage.remote.connections import as_sent
+from shardkit.storage.remote.connections import Client, SessionClient
 from shardkit.storage.remote.failures import remote_errors
 from shardkit.storage.remote.pacing import MOST_AT_ONCE
 from shardkit.storage.remote.web import Link
-from shardkit.storage.urls import is_s3, is_web, origin_of, scheme_of
+from shardkit.storage.urls import is_s3, is_web, scheme_of
 
 _ALIASES = {"s3a": "s3", "gs": "gcs", "https": "http"}
 _EXTRAS = {"s3": "s3fs", "gcs": "gcsfs", "http": "aiohttp"}
 _PLAIN_SETTINGS = {
     *("anon", "key", "secret", "token", "profile", "project", "access", "endpoint", "endpoint_url", "use_ssl"),
     *("region_name", "cache_regions", "s3", "signature_version", "retries", "max_pool_connections", "headers"),
-    *("trust_env", "encoded", "timeout", "block_size", "default_block_size", "cache_type", "default_cache_type"),
+    *("encoded", "timeout", "block_size", "default_block_size", "cache_type", "default_cache_type"),
     *("use_listings_cache", "skip_instance_cache", "client_kwargs", "config_kwargs", "session_kwargs"),
 }
-"""Those that a `Link` does justice to. With any other, such as a proxy or a key for encryption, the backend reads."""
+"""The settings that shardkit's own client can follow. With any other, such as `proxy`, the backend's client reads."""
 _REPLY_SECONDS = 60  # s3fs's 15 s would run out while a slow link still drains the socket's buffer.
 _SIGNED_SECONDS = 300  # botocore renews temporary keys ten minutes or more before they end.
 
@@ -76,9 +77,6 @@ class Backend:
         return self._open(self._options())
 
     def path_of(self, url: str) -> str:
-        if is_web(url):  # Its client takes the credentials from the URL.
-            address = as_sent(url)[0]
-            return origin_of(url) + address.removeprefix(origin_of(address))
         return self.system._strip_protocol(url)
 
     def call(self, method: str, url: str, *arguments: Any, limit: float | None, **options: Any) -> Any:
@@ -92,10 +90,11 @@ class Backend:
         return self.run(partial(self.method(method), path, *arguments, **options), lambda: monotonic() > end)
 
     def method(self, name: str) -> Callable[..., Any]:
-        return getattr(self.system, f"_{name}" if self.system.async_impl else name)
+        system = self._once(self._open_second) if name == "lsdir" else self.system
+        return getattr(system, f"_{name}" if system.async_impl else name)
 
-    def run(self, call: Callable[[], Any], is_late: Callable[[], bool], blocks: bool = False) -> Any:
-        """Make a call of the backend's own sort, or one that `blocks`, and give it up once `is_late` says so."""
+    def run(self, call: Callable[[], Any], is_late: Callable[[], bool] = bool, blocks: bool = False) -> Any:
+        """Wait for a call until `is_late` says so. It is a coroutine's if the backend's are, unless it `blocks`."""
         if self.system.async_impl and not blocks:
             future = asyncio.run_coroutine_threadsafe(call(), self.system.loop)
         else:
@@ -106,13 +105,16 @@ class Backend:
         finally:
             future.cancel()
 
+    def client(self) -> Client:
+        return Client() if self._is_plain else SessionClient(self)
+
     def link(self, url: str, stall: float) -> Link | None:
         """How to read a file over plain HTTP, which is quicker than through its backend and shows progress."""
-        if not self._is_plain:
-            return None
         if is_web(url):
             shared = (self._settings.get("client_kwargs") or {}).get("headers")
             return Link(url, {**dict(shared or {}), **dict(self._settings.get("headers") or {})})
+        if not self._is_plain or {".", ".."} & set(url.split("/")):  # In a link, these would lead to another key.
+            return None
         if is_s3(url):
             return Link(self._signed(url, stall, monotonic() // _SIGNED_SECONDS), {}, is_verbatim=True)
         if self._kind == "gcs":
@@ -126,13 +128,19 @@ class Backend:
         return None
 
     def _sign(self, url: str, stall: float, period: float) -> str:
-        sign, end = partial(self._once(self._open_signer)._url, self.path_of(url)), monotonic() + stall
+        sign, end = partial(self._once(self._open_second)._url, self.path_of(url)), monotonic() + stall
         return self.run(sign, lambda: monotonic() > end)
 
-    def _open_signer(self) -> Any:
-        """Left to itself, botocore signs a URL in a way that newer buckets refuse, and for the wrong region."""
-        is_aws = self.system.s3.meta.endpoint_url.endswith(".amazonaws.com")
-        config = {"signature_version": "s3v4", **self._options()["config_kwargs"]}
+    def _open_second(self) -> Any:
+        """An S3 file system for signing and for long listings, in which botocore tries a failed page again.
+
+        Left to itself, botocore signs a URL in an old way, for the wrong region, and for a host that some regions lack.
+        """
+        meta = self.system.s3.meta
+        is_aws = meta.endpoint_url.endswith(".amazonaws.com")
+        config = {"signature_version": "s3v4", **(self._settings.get("config_kwargs") or {})}
+        if re.fullmatch(r"https://s3(\.[\w-]+)?\.amazonaws\.com", meta.endpoint_url):
+            config["s3"] = {"addressing_style": "virtual", **(meta.config.s3 or {})}
         return self._open({"config_kwargs": config, "cache_regions": is_aws, "session": self.system.session})
 
     def _options(self) -> dict[str, Any]:
@@ -147,7 +155,7 @@ class Backend:
                 **retries,
             }
         elif self._kind == "http":
-            defaults["client_kwargs"] = {"trust_env": True, "requote_redirect_url": False}
+            defaults["client_kwargs"] = {"trust_env": True, "requote_redirect_url": False, "auto_decompress": False}
         elif self._kind == "gcs" and {"http", "https"} & urllib.request.getproxies().keys():
             defaults["session_kwargs"] = {"trust_env": True}
         return {name: {**values, **(self._settings.get(name) or {})} for name, values in defaults.items()}

@@ -15,18 +15,21 @@ import urllib.request
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from http.client import HTTPConnection, HTTPResponse, HTTPSConnection
+from importlib import import_module
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 from urllib.error import HTTPError
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
 from shardkit.storage.remote.failures import AnswerError
+from shardkit.storage.urls import origin_of
 
 _IDLE_SECONDS = 15.0  # Routers forget a silent connection without a word.
 _LARGEST_SKIPPED = 64 << 10
 _LEAST_AWAITED = 256 << 10
+_SESSION_BUFFER = 4 << 20  # With aiohttp's default, reading pauses and resumes for every packet.
 _BARE_PERCENT = re.compile("%(?![0-9a-fA-F]{2})")
 _PROXY_KEY = "Proxy-authorization"
 _idle: dict[HTTPConnection, tuple[object, float]] = {}
@@ -52,18 +55,67 @@ class Client:
         except HTTPError as error:
             raise OSError("the server redirects in a circle, or away from the web") from error
         try:
-            if reply.status not in (200, 206, 416):
-                _skip_body(reply)
-                raise AnswerError(reply.status, reply.reason, reply.headers)
-            yield reply
+            yield _checked(reply)
         finally:
             _release(reply)
+
+
+class SessionClient(Client):
+    """Sends them through fsspec's aiohttp session instead, for settings that only it knows, such as `ssl`."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    @contextmanager
+    def get(self, url: str, headers: Mapping[str, str], stall: float) -> Iterator[HTTPResponse]:
+        system, address = self._backend.system, as_sent(url)[0]
+        address = origin_of(url) + address.removeprefix(origin_of(address))  # aiohttp takes the password from it.
+        timeout = import_module("aiohttp").ClientTimeout(sock_connect=stall, sock_read=stall)
+        options = {"read_bufsize": _SESSION_BUFFER, **system.kwargs, "headers": headers, "timeout": timeout}
+
+        async def send() -> Any:
+            return await (await system.set_session()).get(system.encode_url(address), **options)
+
+        response = self._backend.run(send)
+        try:
+            with HTTPResponse(cast(socket.socket, _Relayed(response, self._backend.run))) as reply:
+                reply.begin()
+                yield _checked(reply)
+        finally:
+            system.loop.call_soon_threadsafe(response.release)
+
+
+class _Relayed(io.RawIOBase):
+    """An aiohttp response as the socket that HTTPResponse reads, so that both clients' replies get the same checks."""
+
+    def __init__(self, response: Any, run: Callable[[Any], bytes]) -> None:
+        lines = [b": ".join(pair) for pair in response.raw_headers if pair[0].lower() != b"transfer-encoding"]
+        status = f"HTTP/1.1 {response.status} {response.reason}".encode(errors="replace")
+        self._head, self._body, self._run = io.BytesIO(b"\r\n".join([status, *lines, b"\r\n"])), response.content, run
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._head.read(len(buffer)) or self._run(partial(self._body.read, len(buffer)))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _checked(reply: HTTPResponse) -> HTTPResponse:
+    if reply.status not in (200, 206, 416):
+        _skip_body(reply)
+        raise AnswerError(reply.status, reply.reason, reply.headers)
+    return reply
 
 
 @contextmanager
 def receiver(reply: Any) -> Iterator[Callable[[memoryview], int]]:
     """A `readinto` for the reply's body. Without TLS it waits in the kernel, and so takes the GIL only once."""
-    sock = reply.way[1].sock
+    sock: Any = hasattr(reply, "way") and reply.way[1].sock
     stall: float = sock and sock.gettimeout()
     if sys.platform != "linux" or type(sock) is not socket.socket or (reply.length or 0) < _LEAST_AWAITED:
         yield reply.readinto
@@ -131,7 +183,7 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
     https_response = http_response
 
     def redirect_request(self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
-        """Credentials go only to the server that they were given for."""
+        """Passwords, tokens and cookies go only to the server that they were given for."""
         address, credentials = as_sent(newurl)
         is_same = urlsplit(address)[:2] == urlsplit(req.full_url)[:2]
         private = (_PROXY_KEY,) if is_same else (_PROXY_KEY, "Authorization", "Cookie", "Host")

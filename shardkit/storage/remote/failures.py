@@ -83,10 +83,10 @@ def remote_error(url: str, action: str, error: Exception) -> StorageError:
     elif isinstance(error, TimeoutError):
         cause = "the server did not answer in time"
     elif (pause := requested_pause(error)) is not None:
-        kind, advice = (
-            BusyError,
-            f"It is busy or limits requests: try again {f'in {pause:.0f} s' if pause else 'later'}.",
-        )
+        when = f"in {pause:.0f} s" if pause else "later"
+        kind, advice = BusyError, f"It is busy or limits requests: try again {when}."
+    elif cause.startswith("Invalid header value"):  # http.client quotes it, and it may be a token.
+        cause, advice = "a header has a line break in it", "Check the token and the headers that you have set."
     user = origin_of(url).partition("://")[2].rpartition("@")[0]
     for secret in filter(None, (user.partition(":")[2], url.partition("?")[2] if is_web(url) else "")):
         cause = cause.replace(secret, "...")  # A backend may quote these apart from their URL.

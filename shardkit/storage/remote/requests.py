@@ -14,7 +14,7 @@ from shardkit.parallel.background import Background
 from shardkit.storage.ranges import Arrivals
 from shardkit.storage.remote import pacing
 from shardkit.storage.remote.backends import Backend
-from shardkit.storage.remote.failures import AnswerError, is_final, is_missing, requested_pause
+from shardkit.storage.remote.failures import AnswerError, BusyError, is_final, is_missing, requested_pause
 from shardkit.storage.remote.pacing import BRIEF, MOST_AT_ONCE, Pace, Patience, Reply, is_giving_up
 from shardkit.storage.remote.web import Link, Web
 from shardkit.storage.store import FileStatus
@@ -45,7 +45,7 @@ class Endpoint:
 
     def __init__(self, url: str) -> None:
         self.backend, self.pace = Backend(url), Pace()
-        self._web, self._threads = Web(), Background(MOST_AT_ONCE)
+        self._web, self._threads = Web(self.backend.client()), Background(MOST_AT_ONCE)
         self._unlinked_until = -float("inf")
 
     def submit(self, call: Callable[[], Reply]) -> Future[Reply]:
@@ -73,8 +73,14 @@ class Endpoint:
             if count != len(out):
                 raise OSError(f"the reply had {count:,} bytes instead of {len(out):,}")
 
-        if len(out):
-            self.retried(url, "read", attempt, pacing.USUAL.within(timeout))
+        patience = pacing.USUAL.within(timeout)
+        try:
+            if len(out):
+                self.retried(url, "read", attempt, patience)
+        except BusyError as error:
+            if patience.busy == pacing.USUAL.busy:
+                raise
+            raise BusyError(f"{error} To wait longer, raise IOOptions(timeout=...).") from None
 
     def read(self, url: str, most: int | None) -> bytes:
         """In one request, a whole file or at least its first `most` bytes."""
@@ -100,13 +106,7 @@ class Endpoint:
             try:
                 if is_web(url) and (link := self.backend.link(url, limits.stall)):
                     return self._web.status(link, limits.stall)
-                entry = self.backend.call("info", url, limit=limits.stall)
-                if not is_web(url):
-                    return _status_of(entry) or "folder"
-                if entry.get("mimetype") == "text/html":  # As `Web.status` has it.
-                    return None
-                size = len(self.backend.call("cat_file", url, limit=None)) if entry["size"] is None else entry["size"]
-                return FileStatus(size, entry.get("ETag") or entry.get("Last-Modified", ""))
+                return _status_of(self.backend.call("info", url, limit=limits.stall)) or "folder"
             except OSError as error:
                 if is_missing(error):
                     return None
@@ -145,7 +145,7 @@ class Endpoint:
     def _either(
         self, url: str, limits: Limits, by_link: Callable[[Link], Reply], by_backend: Callable[[Limits], Reply]
     ) -> Reply:
-        """Read by a link if the store takes it. One may not, for a policy or a certificate that its backend knows."""
+        """Read by a link. If an object store refuses it, by policy or certificate, use the backend for a while."""
         link = self.backend.link(url, limits.stall) if monotonic() > self._unlinked_until else None
         if link:
             try:

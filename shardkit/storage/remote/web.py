@@ -37,10 +37,10 @@ class Link(NamedTuple):
 
 
 class Web:
-    """One attempt at each kind of read. A request times out after `stall` seconds without a byte."""
+    """Reads files over HTTP, in one attempt. A request times out after `stall` seconds without a byte."""
 
-    def __init__(self) -> None:
-        self._client = Client()
+    def __init__(self, client: Client) -> None:
+        self._client = client
         self._copies: dict[tuple[str, str], IO[bytes]] = {}
         """Files that the server compresses, decoded, by URL and version."""
         self._copying, self._notices = threading.RLock(), Notices()
