@@ -240,3 +240,30 @@ def test_a_lost_split_gets_a_notice(tmp_path, photos):
     shutil.rmtree(tmp_path / "a" / "val")
     [notice] = convert(tmp_path / "a", tmp_path / "c").notices
     assert "the split val too, which is missing" in notice
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_the_copy_of_a_normalised_dataset_takes_more_of_the_original_images(tmp_path, kind):
+    def write(samples, name, **options):
+        shardkit.convert(samples, tmp_path / name, workers=1, progress=False, **options)
+        return shardkit.open(tmp_path / name)
+
+    images = np.random.default_rng(0).integers(0, 256, (4, 8, 10, 3), np.uint8)
+    samples = [{"image": image} for image in images]
+    whole = write(samples, "whole", normalize="imagenet")
+    write(whole.select([0, 1]), "copy")
+    grown = write(samples if kind is list else iter(samples[2:]), "copy", append=True)
+    np.testing.assert_array_equal(grown.column("image"), whole.column("image"), strict=True)
+    with pytest.raises(shardkit.DataError, match="its pixels are uint16"):
+        write(iter([{"image": images[0].astype(np.uint16)}]), "copy", append=True)
+
+
+def test_more_samples_reach_the_copy_of_a_resized_dataset_by_way_of_like(tmp_path):
+    write_images(tmp_path / "photos", range(2))
+    write_images(tmp_path / "more", [3])
+    convert(tmp_path / "photos", tmp_path / "first", resize=(4, 4), normalize="auto")
+    convert(tmp_path / "first", tmp_path / "copy", format="tfrecord")
+    convert(tmp_path / "more", tmp_path / "part", like=tmp_path / "first")
+    convert(tmp_path / "part", tmp_path / "copy", append=True)
+    expected = shardkit.concat([tmp_path / "first", tmp_path / "part"])
+    np.testing.assert_equal(list(map(dict, shardkit.open(tmp_path / "copy"))), list(map(dict, expected)))

@@ -23,6 +23,7 @@ from shardkit.sources.samples import ImageFile, Video, Volume
 from shardkit.sources.shards.values import StoredValue
 from shardkit.storage.checksum import Buffer
 from shardkit.write.recipe.assign import SourcePixels, geometry_of, pixel_dtype, stored_axes
+from shardkit.write.recipe.storage import fits_carried_range
 from shardkit.write.recipe.values import array_of, describe, picture_of
 
 _FOREGROUND_FEW, _FOREGROUND_MANY = 32, 1024  # Positions kept of a mask: more where patches are likely.
@@ -260,7 +261,7 @@ class PixelSteps:
         return array.transpose([axes.index(axis) for axis in stored_axes(axes)])
 
     def _check_type(self, dtype: np.dtype[Any]) -> None:
-        if dtype != self.source.dtype:
+        if dtype != self.source.dtype and not fits_carried_range(self.field, dtype, self.options):
             raise BadSampleError(
                 f"its pixels are {dtype}, and the first images' are {self.source.dtype}, so their values may not be "
                 "on one scale. Convert them separately, or bring them to one type with transform=."

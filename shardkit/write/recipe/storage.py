@@ -243,11 +243,22 @@ def refuse_second_normalization(stored: Field, like: Field | None, source: Sourc
 def pixels_to_match(
     like: Field, source: SourcePixels, infos: Sequence[ValueInfo], options: PixelOptions
 ) -> SourcePixels:
-    """What a dataset's pixels were like. One that got them normalised from other shards knows only their range."""
-    dtype, how = next((info.dtype for info in infos if info.dtype is not None), None), like.normalization
-    if how is None or how.deferred or options.normalizes or dtype is None:
-        return source
-    return replace(source, dtype=dtype.name) if how.clip or (how.low, how.high) == (0, _white(dtype)) else source
+    """What the pixels of the `like` dataset were before it stored them, as far as these first values tell."""
+    dtype = next((info.dtype for info in infos if info.dtype is not None), None)
+    return (
+        replace(source, dtype=dtype.name) if dtype is not None and fits_carried_range(like, dtype, options) else source
+    )
+
+
+def fits_carried_range(field: Field, dtype: np.dtype[Any], options: PixelOptions) -> bool:
+    """Whether the field came normalised from other shards, with constants that suit pixels of this type.
+
+    Such a field knows only the range that its pixels had, and not their type.
+    """
+    how = field.normalization
+    if how is None or how.deferred or options.normalizes:
+        return False
+    return how.clip or (how.low, how.high) == (0, _white(dtype))
 
 
 def without_carried(options: PixelOptions, dropped: Sequence[Field], kept: Sequence[Field]) -> PixelOptions:
