@@ -16,7 +16,7 @@ from shardkit.errors import BadSampleError, DataError, StorageError, UsageError,
 from shardkit.sources.archives.store import is_in_archive
 from shardkit.sources.archives.store import store_for as store_for
 from shardkit.storage.remote.store import remembering_listings
-from shardkit.storage.store import TooLargeError, Tree
+from shardkit.storage.store import HUB_HASH, TooLargeError, Tree
 from shardkit.storage.urls import is_url, is_web, join_url, origin_of, split_location, split_url
 from shardkit.text import format_size
 
@@ -214,11 +214,18 @@ def _stamps_of(path: str) -> Iterator[int]:
         yield hash(status[:2])
 
 
+def without_hub_hashes(text: str) -> str:
+    """A fingerprint, or a line that goes into one, as the first release made it."""
+    return re.sub(f"{HUB_HASH}[0-9a-f]+", "", text)
+
+
 class Fingerprint:
     """A digest of files' names, sizes and times. It does not depend on where their folder is."""
 
     def __init__(self) -> None:
         self._digest = hashlib.sha256()
+        self._hub_digest = ""
+        """Of the Hub's hashes. They are kept apart, because the first release's fingerprints lack them."""
         self.latest = (0, "")
         """The time and path of the local file that changed last. It is no part of the digest."""
         self.count = 0
@@ -253,6 +260,9 @@ class Fingerprint:
         self.latest = max(self.latest, other.latest)
 
     def _take(self, line: str, root: str | None, name: str, stamp: int) -> None:
+        if HUB_HASH in line:
+            self._hub_digest = HUB_HASH + hashlib.sha256(ascii((self._hub_digest, line)).encode()).hexdigest()
+            line = without_hub_hashes(line)
         self._digest.update(line.encode(errors="surrogatepass") + b"\n")
         self.count += 1
         self._roots.append(root)
@@ -299,4 +309,4 @@ class Fingerprint:
             yield
 
     def __str__(self) -> str:
-        return self._digest.hexdigest()
+        return self._digest.hexdigest() + self._hub_digest

@@ -15,6 +15,8 @@ from shardkit.text import Notices
 LOCK = "lock"
 TEMPORARY_NAME = re.compile(r"\.(?P<final>.+)\.[0-9a-f]{16}\.partial")
 """What `publish` leaves behind if its process is killed."""
+HUB_HASH = "//hub="
+"""Comes before a version that is a hash from the Hugging Face Hub. No file's name holds it."""
 
 
 def temporary_name(name: str) -> str:

@@ -10,6 +10,7 @@ from shardkit.errors import DataError, ShardkitError
 from shardkit.options import describe_changes
 from shardkit.read.stored import StoredDataset
 from shardkit.sources.archives.store import keeping_archives
+from shardkit.sources.files import without_hub_hashes
 from shardkit.sources.python import is_stream
 from shardkit.sources.shards.values import INFLATED
 from shardkit.write.append.planning import plan_append, refuse_missing_share
@@ -123,9 +124,11 @@ def _changes_since(source: Mapping[str, Any], options: Mapping[str, Any], reques
     now = request.inputs()
     changes = describe_changes(options, now["options"])
     before, after = source["samples"], now["source"]["samples"]
+    fingerprint = request.listing.fingerprint
+    released = {**now["source"], "fingerprint": fingerprint and without_hub_hashes(fingerprint)}
     if before != after:
         changes.append(f"the source had {_counts(before)} and now has {_counts(after)}")
-    elif source != now["source"] and not changes:
+    elif source not in (now["source"], released) and not changes:
         latest = f" (the last to change was {path})" if (path := request.listing.changed_last) else ""
         changes.append(f"the source's files differ in name, size or modification time{latest}")
     if not changes and not request.has_fingerprint and not request.options.job.resume:

@@ -12,6 +12,7 @@ import pytest
 
 import shardkit
 from shardkit.storage import store_for
+from shardkit.storage.remote import requests
 from tests.storage.servers import Scripted, ranged
 
 REPO = "hf://datasets/org/set"
@@ -72,14 +73,29 @@ def test_a_small_read_fetches_only_its_bytes(hub, settings):
     assert [(seen.path, seen.headers["Authorization"]) for seen in hub.cdn.seen] == [("/big.bin?sig=a%2fb", None)]
 
 
+def put(hub, name, value):
+    np.save(file := io.BytesIO(), np.full((3, 2), value))
+    hub.files[name] = file.getvalue()
+
+
+def test_a_dataset_from_the_first_release_is_unchanged_and_can_grow(hub, tmp_path, monkeypatch):
+    def convert(**options):
+        return shardkit.convert(REPO, tmp_path / "out", workers=1, **options).status
+
+    put(hub, "0.npy", 0), put(hub, "1.npy", 1)
+    with monkeypatch.context() as release:  # It knew no version of a file on the Hub.
+        status_of = requests._status_of
+        release.setattr(requests, "_status_of", lambda entry: status_of({**entry, "blob_id": None}))
+        assert convert() == "written"
+    assert convert() == "unchanged"
+    put(hub, "2.npy", 2)
+    assert [convert(append=True), convert()] == ["appended", "unchanged"]
+
+
 @pytest.mark.parametrize("source", [REPO, f"{REPO}/0.npy"])
 def test_a_file_that_changes_but_keeps_its_size_is_noticed(hub, tmp_path, source):
-    def put(name, value):
-        np.save(file := io.BytesIO(), np.full((3, 2), value))
-        hub.files[name] = file.getvalue()
-
-    put("0.npy", 0), put("1.npy", 1)
+    put(hub, "0.npy", 0), put(hub, "1.npy", 1)
     assert [shardkit.convert(source, tmp_path / "out", workers=1).status for _ in range(2)] == ["written", "unchanged"]
-    put("0.npy", 7)
+    put(hub, "0.npy", 7)
     with pytest.raises(shardkit.DataError, match="differ"):
         shardkit.convert(source, tmp_path / "out", workers=1)

@@ -17,15 +17,12 @@ from shardkit.storage.remote.backends import Backend
 from shardkit.storage.remote.failures import AnswerError, BusyError, is_final, is_missing, requested_pause
 from shardkit.storage.remote.pacing import BRIEF, MOST_AT_ONCE, Pace, Patience, Reply, is_giving_up
 from shardkit.storage.remote.web import Link, Web
-from shardkit.storage.store import FileStatus
+from shardkit.storage.store import HUB_HASH, FileStatus
 from shardkit.storage.urls import is_s3, is_web, origin_of
 
 _SLOWEST_RATE = 100_000  # Bytes a second, at first, where a backend shows no progress.
 _UNLINKED_SECONDS = 300.0
-_VERSION_KEYS = (
-    *("ETag", "md5Hash", "crc32c", "etag", "mtime", "LastModified", "last_modified", "modify", "created"),
-    "blob_id",
-)
+_VERSION_KEYS = ("ETag", "md5Hash", "crc32c", "etag", "mtime", "LastModified", "last_modified", "modify", "created")
 
 
 class Limits:
@@ -173,4 +170,5 @@ if hasattr(os, "register_at_fork"):
 def _status_of(entry: dict[str, Any]) -> FileStatus | None:
     if entry["type"] == "directory" or entry["name"].endswith("/"):  # A key that ends so stands for a folder.
         return None
-    return FileStatus(entry["size"], next((str(entry[key]).strip('"') for key in _VERSION_KEYS if entry.get(key)), ""))
+    version = next((str(entry[key]).strip('"') for key in _VERSION_KEYS if entry.get(key)), "")
+    return FileStatus(entry["size"], version or (HUB_HASH + entry["blob_id"] if entry.get("blob_id") else ""))
