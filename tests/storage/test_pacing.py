@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import CancelledError
+from contextlib import ExitStack
 
 import pytest
 
@@ -195,9 +196,19 @@ def test_ctrl_c_ends_the_wait_for_a_busy_server(tmp_path):
 
 
 def test_tidying_up_after_ctrl_c_does_not_wait_for_a_busy_server(clock):
-    with Scripted(lambda _: (429, {"Retry-After": "60"}, b"")) as server, pytest.raises(shardkit.StorageError):
-        try:
-            raise KeyboardInterrupt
-        finally:
-            read(server)
+    with (
+        Scripted(lambda _: (429, {"Retry-After": "60"}, b"")) as server,
+        pytest.raises(shardkit.StorageError),
+        ExitStack() as tidying,
+    ):
+        tidying.callback(read, server)
+        raise KeyboardInterrupt
     assert (len(server.seen), clock.now) == (1, 1)
+
+
+def test_a_program_that_tries_again_from_its_except_clause_waits_as_usual(clock):
+    with Scripted(lambda _: (429, {}, b"") if clock.now < 1000 else (200, {}, b"data")) as server:
+        try:
+            pytest.fail(read(server))
+        except shardkit.StorageError:
+            assert read(server) == b"data"

@@ -12,6 +12,7 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from time import monotonic
+from traceback import walk_stack
 from typing import TypeVar
 
 from shardkit.errors import ShardkitError
@@ -43,7 +44,7 @@ class Patience:
     """How long to wait for a busy server without a notice."""
 
     def within(self, timeout: float | None) -> "Patience":
-        """Limits under which a request fails, and so names its cause, before its consumer's `timeout` ends."""
+        """Shorter limits, so that a request fails and names its cause before a Loader's `timeout` ends."""
         if not timeout:
             return self
         return replace(self, stall=min(self.stall, timeout / 8), busy=min(self.busy, timeout * 0.95))
@@ -55,8 +56,15 @@ BRIEF = Patience(stall=2.0, attempts=1, busy=0.0)
 
 
 def is_giving_up() -> bool:
-    """Whether this thread is tidying up after Ctrl-C, or after a server stayed busy."""
-    return isinstance(sys.exception(), KeyboardInterrupt | BusyError)
+    """Whether this thread is tidying up after Ctrl-C, or after a server stayed busy.
+
+    It is not if the program has caught that exception itself, and starts new work from its `except` clause.
+    """
+    error = sys.exception()
+    if not isinstance(error, KeyboardInterrupt | BusyError) or error.__traceback__ is None:
+        return False
+    is_handled_here = error.__traceback__.tb_frame.f_globals.get("__name__", "").startswith("shardkit.")
+    return is_handled_here or any(frame.f_code.co_name == "__exit__" for frame, _ in walk_stack(sys._getframe()))
 
 
 class Pace:
