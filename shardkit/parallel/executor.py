@@ -2,16 +2,18 @@
 
 import ctypes
 import pickle
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from shardkit.errors import ShardkitError, UsageError
 
@@ -99,6 +101,12 @@ Completions = Generator[tuple[int, Any, int]]
 """For each task as it finishes: its number, its result, and how many items it did."""
 
 
+@lru_cache(1)
+def _thread_pools(imported_modules: int) -> ThreadpoolController:
+    """The BLAS and OpenMP libraries in this process. The search is slow, so only an import has it repeated."""
+    return ThreadpoolController()
+
+
 class Executor(ABC):
     """Runs tasks, keeping at most `cores` busy."""
 
@@ -110,7 +118,8 @@ class Executor(ABC):
     def map(self, tasks: Iterable[Task[T]], on_death: OnDeath = _give_up) -> Generator[T]:
         """Yield the tasks' results in order. A failure, or closing the generator, stops the tasks still running."""
         self._running, results, upcoming = {}, {}, 0
-        with threadpool_limits(1), closing(self._run(self._hand_out(tasks), on_death)) as finished:
+        pools = _thread_pools(len(sys.modules))
+        with pools.limit(limits=1), closing(self._run(self._hand_out(tasks), on_death)) as finished:
             for number, result, items in finished:
                 del self._running[number]
                 self._finished_items += items

@@ -1,5 +1,7 @@
 import io
 import json
+import subprocess
+import sys
 import tarfile
 import threading
 import tracemalloc
@@ -303,3 +305,18 @@ def test_the_size_of_a_video_is_foreseen_from_its_first_frames(tmp_path, encode)
     planned = convert([{"video": Still()}], tmp_path / "out", dry_run=True, **options)
     assert planned.datasets[0].fields[0].shape == (200, 8, 10, 3)
     assert planned.size == pytest.approx(convert([{"video": Still()}], tmp_path / "out", **options).size, rel=0.1)
+
+
+def test_a_thread_pool_that_is_imported_between_conversions_is_capped(tmp_path):
+    script = """
+import sys, shardkit, threadpoolctl
+def note_threads(sample):
+    return {"threads": max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())}
+for name in ("first", "second"):  # By the second, a conversion has nothing left to import.
+    shardkit.convert([{"x": 0}], f"{sys.argv[1]}/{name}", workers=1)
+import scipy.linalg
+threadpoolctl.threadpool_limits(2)
+shardkit.convert([{"x": 0}], f"{sys.argv[1]}/out", workers=1, transform=note_threads)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    assert list(shardkit.open(tmp_path / "out").column("threads")) == [1]
