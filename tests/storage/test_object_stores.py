@@ -125,6 +125,17 @@ def test_a_key_is_asked_for_as_it_is(s3, monkeypatch, key):
     assert [unquote(request.path) for request in s3.seen] == [f"/bucket/{key}"]
 
 
+def test_a_link_to_aws_names_the_buckets_region(s3, monkeypatch):
+    async def without_asking_for_the_region(system, bucket=None):
+        return system._s3
+
+    monkeypatch.setattr("s3fs.S3FileSystem.get_s3", without_asking_for_the_region)  # So nothing is sent.
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "af-south-1")
+    link = open_store("s3://bucket").endpoint.backend.link("s3://bucket/file", 30)
+    assert link.url.startswith("https://bucket.s3.af-south-1.amazonaws.com/file?X-Amz-Algorithm=AWS4")
+
+
 def test_a_listing_goes_on_from_the_page_that_failed(s3):
     def page(key, more=""):
         return 200, {}, f"<Result><Contents><Key>{key}</Key><Size>1</Size></Contents>{more}</Result>".encode()

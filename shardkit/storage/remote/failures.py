@@ -4,6 +4,7 @@ import ssl
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from email.message import Message
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
@@ -22,7 +23,7 @@ class BusyError(StorageError):
 class AnswerError(OSError):
     """A web server's reply with a status other than success."""
 
-    def __init__(self, code: int, reason: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, code: int, reason: str, headers: Message) -> None:
         super().__init__(f"the server answered {code} {reason}")
         self.code, self.headers = code, headers
 
