@@ -4,6 +4,7 @@ import io
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,9 +16,11 @@ from shardkit.options import SourceOptions
 from shardkit.sources import files
 from shardkit.sources.arrays.rows import native
 from shardkit.sources.columns import Column, Numbered, Numbers, pick
+from shardkit.sources.layout.caller import caller
+from shardkit.sources.objects.nested import member, members_of, source_names, titles_of
 from shardkit.sources.samples import ImageFile, Listing, Ref, Samples, SourceSample, Video, is_too_deep, row_numbers
 
-_ITEMS_TRIED = 16
+_ITEMS_TRIED, _ITEMS_SEARCHED = 16, 200
 _calling = threading.RLock()
 """Held during each call of a dataset. Written for DataLoader's processes, datasets are seldom thread-safe."""
 
@@ -34,6 +37,7 @@ def list_python(dataset: Any, options: SourceOptions) -> Listing:
         raise DataError(f"The source, {where}, is empty. Give at least one sample.")
     rows = row_numbers(where, len(dataset))
     column = _Items(dataset, rows, rows, options.max_sample_bytes, options.max_json_depth)
+    column.nested = column.holder_of(source_names(caller().pixels.boxes, options))
     values = column.first_values(options.named_fields())
     column.holds_video = any(isinstance(value, Video) for value in values.values())
     fields = {key: Ref(column, key) for key in values}
@@ -69,6 +73,8 @@ class _Items(Column):
     max_bytes: int
     max_depth: int
     holds_video: bool = False
+    nested: tuple[str, list[str]] | None = None
+    """The field whose members become fields of their own, since the boxes are among them, and those members."""
     is_costly = True
 
     def __len__(self) -> int:
@@ -91,7 +97,8 @@ class _Items(Column):
         try:
             with _calling:
                 item = self.dataset[int(self.indices[number])]
-                sample = {str(key): _value(value, origin) for key, value in as_dict(item, origin).items()}
+                values = self._unnested(as_dict(item, origin))
+                sample = {str(key): _value(value, origin) for key, value in values.items()}
         except ShardkitError:
             raise
         except Exception as error:
@@ -106,6 +113,25 @@ class _Items(Column):
                 f"{origin}: it is nested over {self.max_depth} levels deep. If that is right, raise --max-json-depth."
             )
         return sample
+
+    def _unnested(self, item: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        if self.nested is None:
+            return item
+        (holder, members), others = self.nested, dict(item)
+        value = others.pop(holder, None)
+        titles = titles_of(holder, [*members, *members_of([value])], others)
+        return others | {title: member(value, name) for name, title in titles.items()}
+
+    def holder_of(self, boxes: Sequence[str]) -> tuple[str, list[str]] | None:
+        """What `nested` must be for these fields of boxes. A list shows its members only if it has an object."""
+        for number in range(min(len(self), _ITEMS_SEARCHED) if boxes else 0):
+            with suppress(BadSampleError):
+                if not (item := self.get(number)).keys().isdisjoint(boxes):
+                    return None
+                for name, value in item.items():
+                    if not set(boxes).isdisjoint(members := members_of([value])):
+                        return name, members
+        return None
 
     def take(self, numbers: Numbers) -> Column:
         dataset, indices = self.dataset, self.indices[numbers]

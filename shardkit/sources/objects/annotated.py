@@ -147,6 +147,13 @@ def as_boxes(corners: Any) -> NDArray[np.float32]:
     return np.array(corners, np.float32).reshape(-1, 4)
 
 
+def pixel_boxes(corners: Any) -> NDArray[np.float32]:
+    """`as_boxes` for a format that counts in pixels. Scripts that start from YOLO's labels may forget to scale them."""
+    if ((boxes := as_boxes(corners)) % 1).any() and boxes.max() <= 1:
+        raise BadValueError("all its boxes lie within the first pixel. Multiply them by the image's width and height.")
+    return boxes
+
+
 def split_word(name: str) -> str:
     match = SPLIT_WORD.search(name)
     return match[0].lower() if match else ""

@@ -4,6 +4,7 @@ The listing reads only which image and category each annotation belongs to. The 
 receives and parses that of its own images.
 """
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -25,13 +26,13 @@ from shardkit.sources.objects.annotated import (
     Entry,
     Size,
     add_splits,
-    as_boxes,
     by_split,
     check_size,
     head_of,
     image_finder,
     is_skipping,
     only_image,
+    pixel_boxes,
     split_word,
     splits_of_folders,
 )
@@ -92,7 +93,7 @@ class _Object(msgspec.Struct):
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
 
     def outline(self) -> Outline:
-        parts = _parse(self.segmentation, _SEGMENTATION) or []
+        parts: Any = _parse(self.segmentation, _SEGMENTATION) if _DIGIT.search(self.segmentation) else []
         if isinstance(parts, RunLengths):
             return parts
         flat = [part for part in parts if isinstance(part, float)]  # Some tools leave out the list around one polygon.
@@ -135,7 +136,7 @@ class _ImageObjects(Annotation):
     def objects(self, size: Size) -> SourceSample:
         check_size(self.size, size)
         found = [_parse(text, _Object) for text in self.texts]
-        boxes = as_boxes([one.corners(size) for one in found])
+        boxes = pixel_boxes([one.corners(size) for one in found])
         box_areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
         areas = [area if one.area is None else one.area for one, area in zip(found, box_areas, strict=True)]
         keypoints = np.zeros((len(found), self.reading.joints, 3), np.float32)
@@ -171,11 +172,15 @@ def list_coco(listing: Listing, paths: dict[str, str], options: SourceOptions, k
     reader = _Reader(listing, options, kinds)
     for path, split in paths.items():
         data, notices = as_utf8(files.read(path), path)
+        is_known = bool(options.annotations or reader.entries)
         try:
-            if not (options.annotations or reader.entries or _is_coco(data)):
+            file = _parse_file(data)
+            if not (is_known := is_known or _is_coco(file)):
                 return False
-            reader.add(path, split, _parse(data, _File))
+            reader.add(path, split, file)
         except BadValueError as error:
+            if not is_known:
+                return False
             raise DataError(f"{path}: {error}") from None
         listing.digest.add_file(path)
         listing.notices += notices
@@ -195,13 +200,20 @@ def list_coco(listing: Listing, paths: dict[str, str], options: SourceOptions, k
     return True
 
 
-def _is_coco(data: bytes) -> bool:
+def _parse_file(data: bytes) -> _File:
+    try:
+        return _parse(data, _File)
+    except BadValueError:
+        with suppress(ValueError, RecursionError):  # Python's `json` writes NaN, which is no JSON. It becomes null.
+            if b"NaN" in data:
+                return _parse(msgspec.json.encode(json.loads(data)), _File)
+        raise
+
+
+def _is_coco(file: _File) -> bool:
     """Whether there are records of images, and of annotations or categories. Lists of anything else are a table's."""
-    with suppress(BadValueError):
-        file = _parse(data, _File)
-        lists = file.images, file.annotations or file.categories
-        return all(items and bytes(items[0]).startswith(b"{") for items in lists)
-    return False
+    lists = file.images, file.annotations or file.categories
+    return all(items and bytes(items[0]).startswith(b"{") for items in lists)
 
 
 def _refuse_repeats(entries: Sequence[Entry], file_count: int) -> None:

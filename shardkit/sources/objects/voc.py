@@ -21,12 +21,12 @@ from shardkit.sources.objects.annotated import (
     Entry,
     Size,
     add_splits,
-    as_boxes,
     by_split,
     check_size,
     head_of,
     image_finder,
     only_image,
+    pixel_boxes,
     splits_of_folders,
     text_lines,
 )
@@ -56,8 +56,8 @@ class _Page(Annotation):
     def read(self, root: ElementTree.Element) -> None:
         self.image_name = base_name(_text(root, "filename").replace("\\", "/"))
         self.size = _number(root, "size/height", "0"), _number(root, "size/width", "0")
-        # Only the direct children: a person's head, hands and feet are `part` elements with boxes of their own.
-        for one in root.findall("object"):
+        # Some tools wrap them in one more element. A person's head, hands and feet are `part`s, not objects.
+        for one in root.iter("object"):
             if not (name := _text(one, "name")):
                 raise BadValueError("an object has no name. Add it.")
             left, top, right, bottom = (_number(one, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax"))
@@ -68,7 +68,7 @@ class _Page(Annotation):
         check_size(self.size, size)
         rows = np.reshape(self.rows, (-1, 4 + len(_FLAGS)))
         return {
-            "boxes": as_boxes(rows[:, :4]),
+            "boxes": pixel_boxes(rows[:, :4]),
             "box_labels": np.array([self.labels[name] for name in self.names], np.int64),
             **{tag: rows[:, column].astype(np.uint8) for column, tag in enumerate(_FLAGS, 4)},
         }

@@ -285,9 +285,11 @@ class _Reader:
         return self._texts[folder]
 
     def _report_strays(self, entries: Sequence[Entry]) -> None:
-        """Name the label files that have no image."""
+        """Name the label files that have no image. They are no error, since Ultralytics' trainer passes over them."""
         used = {entry.annotation.file for entry in entries if entry.annotation and entry.annotation.file}
-        texts = (path for folder in set(map(files.parent, used)) for path in self._texts_in(folder).values())
+        images = {files.parent(entry.image): entry.image for entry in entries}.values()
+        folders = {*map(files.parent, used), *(folder for image in images for folder in _label_folders(image)[:-2])}
+        texts = (path for folder in folders for path in self._texts_in(folder).values())
         if strays := sorted(path for path in texts if path not in used and not _CLASS_LIST.fullmatch(path)):
             self._listing.notices.append(
                 f"Left out {counted(len(strays), 'label file')} with no image: {some(strays)}."

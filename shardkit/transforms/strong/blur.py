@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 
 import numpy as np
 
@@ -36,7 +36,8 @@ class GaussianBlur(BuiltIn):
             )
         self._reaches = np.array([sides[-1], sides[0]]) // 2
         sigma = as_python(self.sigma)
-        self._sigmas = checked_range("sigma", (sigma, sigma) if isinstance(sigma, Real) else sigma, low=1e-6)
+        ends = list(sigma) if isinstance(sigma, Sequence) else [sigma]
+        self._sigmas = checked_range("sigma", ends * 2 if len(ends) == 1 else sigma, low=1e-6)
 
     def extend(self, plan: TransformPlan) -> None:
         (low, high), distances = self._sigmas, np.arange(self._reaches.max() + 1)

@@ -38,6 +38,7 @@ from shardkit.write.recipe.objects.fields import (
     SampleObjects,
     check_roles,
     infer_object_field,
+    nested_notices,
     object_notices,
     untyped_fields,
 )
@@ -333,6 +334,7 @@ def infer_recipe(
     untyped = tuple(name for name in untyped_fields(fields, probes) if name not in earlier)
     notices = (*unaligned_notices(probes), *object_notices(options, fields, probes, geometry_of(options).axes > 0))
     notices += tuple(compression_notices(fields, options))
+    notices += tuple(nested_notices((field for field in fields if field.name not in declared), probes))
     return Recipe(options, fields, source_pixels, waiting, notices=notices, untyped=untyped)
 
 

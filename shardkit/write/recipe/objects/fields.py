@@ -1,7 +1,8 @@
 """Infers and stores a sample's boxes and the fields that have one row for each box."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from shlex import quote
@@ -19,6 +20,7 @@ from shardkit.options import PixelOptions
 from shardkit.pixels.geometry import ResolvedGeometry
 from shardkit.pixels.normalize import cast
 from shardkit.read.objects import has_area, leading_boxes, looks_like_boxes, roles_of, undeclared_notice
+from shardkit.sources.objects.nested import boxes_among
 from shardkit.sources.samples import SourceSample
 from shardkit.sources.shards.values import StoredValue
 from shardkit.write.recipe.objects.boxes import Size, checked_boxes, form_notice, in_pixels, parsed, rows_of
@@ -26,6 +28,7 @@ from shardkit.write.recipe.plain import store_plain
 from shardkit.write.recipe.values import array_of, describe, located, plain
 
 Probes = Sequence[tuple[str, SourceSample]]
+_CORNER_FIELDS = re.compile(r"(?<!\S)(x_?(?:min|1)) y_?(?:min|1) x_?(?:max|2) (y_?(?:max|2))(?!\S)", re.I)
 
 
 def check_roles(roles: Mapping[str, Role], options: PixelOptions) -> None:
@@ -78,6 +81,11 @@ def as_rows(value: Any) -> Any:
 
 def object_notices(options: PixelOptions, fields: Sequence[Field], probes: Probes, has_geometry: bool) -> Iterator[str]:
     """What the first samples suggest: undeclared boxes or per-box fields, or boxes in another form."""
+    if has_geometry and (match := _CORNER_FIELDS.search(" ".join(field.name for field in fields))):
+        yield (
+            f"The fields {match[0]} look like the corners of a box, and do not follow the resize, crop or pad. Where "
+            f"they are a table's columns, add --stack box={match[1]}..{match[2]} --boxes box."
+        )
     leading = leading_boxes(roles_of({field.name: field for field in fields}))
     for field in fields:
         if field.role not in (None, BOXES.name) or field.kind not in ("array", "json"):
@@ -91,6 +99,17 @@ def object_notices(options: PixelOptions, fields: Sequence[Field], probes: Probe
             yield (
                 f"{field.name!r} has one row for each box in the first samples, but keeps all its rows when a box is "
                 f"dropped. If they belong to the boxes, name it in --per-box, as in --per-box {quote(field.name)}."
+            )
+
+
+def nested_notices(fields: Iterable[Field], probes: Probes) -> Iterator[str]:
+    """Speak up for boxes inside a dict, since the Loader cannot see that they are there."""
+    for name in (field.name for field in fields if field.kind == "json"):
+        if boxes := boxes_among(sample.get(name) for _, sample in probes):
+            yield (
+                f"{name!r} is kept as JSON, so its {boxes!r} will not follow a resize, crop or flip. Add --boxes "
+                f"{boxes} if they are x1, y1, x2, y2 in pixels, or else with :xywh, :cxcywh or :relative. In a stream "
+                "or a sidecar, they must first be a field of their own."
             )
 
 
