@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shardkit.errors import UsageError, whole_number
+from shardkit.loader.building.transforming import Transform, Transformer
 from shardkit.loader.delivery import ArrayDelivery, Batch, Conversions, Delivery, Normalize, Ragged
 from shardkit.loader.options import (
     IOOptions,
@@ -33,7 +34,6 @@ from shardkit.loader.pipeline import ReadSettings
 from shardkit.loader.processes.messages import pack
 from shardkit.loader.processes.parent import Workers
 from shardkit.loader.resident import make_resident
-from shardkit.loader.transforming import Transform, Transformer
 from shardkit.read.dataset import Dataset
 from shardkit.read.stored import as_dataset
 from shardkit.transforms.base import BuiltIn

@@ -14,13 +14,13 @@ import numpy as np
 from shardkit.errors import ShardkitError
 from shardkit.formats.schema import Field
 from shardkit.kernels import announce_absence
-from shardkit.loader.batches import PlainJob
-from shardkit.loader.compiling import compiled_plan
+from shardkit.loader.building.batches import PlainJob
+from shardkit.loader.building.compiling import compiled_plan
+from shardkit.loader.building.transforming import TransformedJob, Transformer
 from shardkit.loader.delivery import Built, Delivery
 from shardkit.loader.options import IOOptions, cache_settings, thread_count, wants_direct_io
 from shardkit.loader.order import Step
 from shardkit.loader.prefetch import UNKNOWN_SIZE, BatchWork, Prefetcher, ReadTask, run_alone
-from shardkit.loader.transforming import TransformedJob, Transformer
 from shardkit.parallel.system import usable_cores
 from shardkit.read.dataset import Dataset
 from shardkit.read.fetch import IDLE, Fetcher, StageTimer

@@ -32,7 +32,7 @@ from shardkit.read.fetch import Fetcher, Pieces
 from shardkit.read.locator import Locator, Selection, ShardSet
 from shardkit.read.permutation import Draw
 from shardkit.read.read_plan import ReadPlan
-from shardkit.read.views import View
+from shardkit.read.views.base import View
 from shardkit.storage.buffers import allocate
 from shardkit.storage.ranges import Int64s, ReadHints
 from shardkit.text import format_size, parse_size

@@ -19,9 +19,9 @@ from shardkit.read.objects import drop_unasked
 from shardkit.read.permutation import Draw
 from shardkit.read.read_plan import ReadPlan
 from shardkit.read.sample import Sample
-from shardkit.read.steps import ConsecutiveRows, is_whole_rows
-from shardkit.read.views import Subset, chosen_positions, find_positions
-from shardkit.read.windows import Clips, Patches
+from shardkit.read.views.base import Subset, chosen_positions, find_positions
+from shardkit.read.views.steps import ConsecutiveRows, is_whole_rows
+from shardkit.read.views.windows import Clips, Patches
 from shardkit.storage.ranges import Int64s, ReadHints
 
 _MOST_CLASSES = 1 << 24

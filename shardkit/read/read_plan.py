@@ -16,7 +16,7 @@ from shardkit.read.field_reads import FieldReads
 from shardkit.read.locator import Selection
 from shardkit.read.objects import drop_empty, roles_of, with_boxes
 from shardkit.read.sample import Sample, StoredOrigin
-from shardkit.read.steps import StackedReads, Stacks
+from shardkit.read.views.steps import StackedReads, Stacks
 from shardkit.storage.ranges import Int64s
 
 Reader = Callable[[str, int, NDArray[Any]], None]

@@ -10,8 +10,8 @@ from shardkit.errors import DamagedError, UsageError
 from shardkit.formats.manifest import Manifest, read_manifest
 from shardkit.read.dataset import Dataset
 from shardkit.read.locator import Locator, ShardSet
-from shardkit.read.mix import Mix
-from shardkit.read.views import Concatenation
+from shardkit.read.views.base import Concatenation
+from shardkit.read.views.mix import Mix
 from shardkit.storage import open_store
 from shardkit.storage.store import Store
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from shardkit.errors import UsageError, check_choice, whole_number
 from shardkit.formats.schema import Field
-from shardkit.loader.batches import can_batch
+from shardkit.loader.building.batches import can_batch
 from shardkit.loader.delivery import INDEX, Batch, Conversions
 from shardkit.loader.order import Steps, refuse_empty
 from shardkit.read.dataset import Dataset

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 
 from shardkit.errors import UsageError
 from shardkit.loader import loader
+from shardkit.loader.building.transforming import Transform
 from shardkit.loader.delivery import Batch, Delivery, Normalize, Ragged
 from shardkit.loader.options import IOOptions, torch_process_group
 from shardkit.loader.order import Cursor, Shuffle, Steps
 from shardkit.loader.passes import BatchTransform, Pass
-from shardkit.loader.transforming import Transform
 from shardkit.read.dataset import Dataset
 from shardkit.torch.accelerate import SchedulerWatch, refuse_skipping, shown_to_accelerate
 from shardkit.torch.cuda import CudaUploader, available_device, parse_device

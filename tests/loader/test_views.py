@@ -6,7 +6,7 @@ import pytest
 import shardkit
 from shardkit import IOOptions, Loader, UsageError
 from shardkit.formats import codecs
-from shardkit.loader.transforming import TransformedJob
+from shardkit.loader.building.transforming import TransformedJob
 from shardkit.transforms import (
     CenterCrop,
     ColorJitter,

@@ -11,7 +11,7 @@ import torch
 import shardkit
 from shardkit import DamagedError, UsageError
 from shardkit.kernels.gather import WRONG_CHECKSUM
-from shardkit.read.views import Subset
+from shardkit.read.views.base import Subset
 from shardkit.torch import IOOptions, Loader
 from shardkit.transforms import Compose, CutMix, RandomCrop, RandomFlip
 from tests.datasets import write_numbered

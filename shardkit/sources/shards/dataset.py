@@ -14,7 +14,7 @@ from shardkit.read.fetch import Fetcher
 from shardkit.read.locator import Locator, Selection, ShardSet
 from shardkit.read.permutation import Draw
 from shardkit.read.read_plan import ReadPlan
-from shardkit.read.steps import is_whole_rows
+from shardkit.read.views.steps import is_whole_rows
 from shardkit.sources.columns import BadValueError, Column, Numbers, Values, pick
 from shardkit.sources.samples import Ref, Samples
 from shardkit.sources.shards.column import FieldInShard, StoredColumn

@@ -17,7 +17,7 @@ from shardkit.errors import DataError
 from shardkit.formats.codecs import codec_of
 from shardkit.formats.manifest import WORK_FOLDER, datasets_in, read_manifest
 from shardkit.kernels.gather import crc32c
-from shardkit.loader.batches import can_batch
+from shardkit.loader.building.batches import can_batch
 from shardkit.loader.loader import Loader
 from shardkit.loader.options import IOOptions, thread_count, wants_direct_io
 from shardkit.loader.order import Shuffle

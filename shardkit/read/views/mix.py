@@ -15,7 +15,7 @@ from shardkit.formats.schema import Field, role_of
 from shardkit.read.locator import Locator, Selection, ShardSet
 from shardkit.read.permutation import Draw, derive_key, permute
 from shardkit.read.read_plan import inline_values, presence, renumbered
-from shardkit.read.views import united_fields
+from shardkit.read.views.base import united_fields
 from shardkit.storage.ranges import Int64s
 from shardkit.text import some
 

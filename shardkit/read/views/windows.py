@@ -15,8 +15,8 @@ from shardkit.formats.schema import Field, role_of
 from shardkit.read.locator import ClipLengths, Locator, Selection, Window, shifted_dtype
 from shardkit.read.objects import warn_of_undeclared
 from shardkit.read.permutation import Draw, below, derive_key, uniform
-from shardkit.read.steps import is_whole_rows
-from shardkit.read.views import View
+from shardkit.read.views.base import View
+from shardkit.read.views.steps import is_whole_rows
 from shardkit.storage.ranges import Int64s
 
 _WHETHER_CENTRED, _WHICH_CENTRE = -1, -2  # Keys of random draws. The keys from 0 up are those of the axes.

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from shardkit.errors import LoaderError, ShardkitError, UsageError
 from shardkit.formats.schema import Field
 from shardkit.kernels.draw import Draws, seeded_draws
-from shardkit.loader.batches import BatchArray, BatchJob, batch_shape, mixed_shapes
-from shardkit.loader.clips import ShortClips
+from shardkit.loader.building.batches import BatchArray, BatchJob, batch_shape, mixed_shapes
+from shardkit.loader.building.clips import ShortClips
 from shardkit.loader.delivery import Delivery, Rows, is_padded
 from shardkit.loader.order import Step
 from shardkit.loader.prefetch import UNKNOWN_SIZE

@@ -12,8 +12,8 @@ from shardkit.errors import UsageError
 from shardkit.formats.schema import Field, role_of
 from shardkit.kernels.draw import Draws
 from shardkit.kernels.pixels.images import Images
+from shardkit.loader.building.transforming import Transformer
 from shardkit.loader.order import Step
-from shardkit.loader.transforming import Transformer
 from shardkit.read.fetch import Fetcher
 from shardkit.read.read_plan import Reader, ReadPlan
 from shardkit.transforms.coordinates import moved_dtype

@@ -17,7 +17,7 @@ from shardkit.read.fetch import Fetcher
 from shardkit.read.field_reads import FieldReads
 from shardkit.read.locator import Locator, Selection
 from shardkit.read.permutation import Draw
-from shardkit.read.views import View
+from shardkit.read.views.base import View
 from shardkit.storage.ranges import Int64s
 
 _ROW_NAME = re.compile(r"(.*:)?(\d+)", re.S)

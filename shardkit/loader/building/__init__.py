@@ -1,0 +1,1 @@
+"""Building batches from planned reads, with or without a transform."""

@@ -1,0 +1,1 @@
+"""Views: datasets that choose, join, mix or cut the samples of others."""
