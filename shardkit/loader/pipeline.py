@@ -87,12 +87,14 @@ class Bundle:
         self._built: list[Built | ShardkitError] = []
         self.size = self._whole.size
         self.tasks = [ReadTask(self._build, max(task.working for task in self._whole.tasks))]
+        self._whole_tasks, self._whole.tasks = self._whole.tasks, []  # No cycle, in case this is never run.
 
     def finish(self) -> list[Built | ShardkitError]:
         """The batches, up to and with the error of the first that fails."""
         return self._built
 
     def _build(self) -> None:
+        self._whole.tasks, self._whole_tasks = self._whole_tasks, []
         with suppress(ShardkitError):
             self._built += run_alone(self._whole)
         del self._whole

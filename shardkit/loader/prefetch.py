@@ -139,7 +139,8 @@ class Prefetcher:
             self._closed = True
             self._flights.clear()
             self._tasks.clear()
-            self._jobs, self._waiting = iter(()), None
+            self._jobs = iter(())
+            self._drop_waiting()
             self._work.notify_all()
             self._progress.notify_all()
         deadline = perf_counter() + _JOIN_SECONDS
@@ -207,8 +208,12 @@ class Prefetcher:
         flight = _Flight(job, len(job.tasks), len(job.tasks), job.size)
         self._flights.append(flight)
         self._tasks.extend((flight, task) for task in job.tasks)
-        self._waiting = None
-        job.tasks = []  # They refer to the job, and the cycle would hold the batch's memory until a collection.
+        self._drop_waiting()
+
+    def _drop_waiting(self) -> None:
+        """A job's tasks refer to it, and that cycle would hold its memory and mappings until a collection."""
+        if self._waiting is not None:
+            self._waiting.tasks, self._waiting = [], None
 
     def _wake_one(self) -> None:
         if self._running < self._useful_threads():
@@ -237,7 +242,9 @@ class Prefetcher:
                 self._progress.notify()
             return
         with self._work:
-            self._waiting, self._may_plan = None if self._closed else job, job is not None
+            self._waiting, self._may_plan = job, job is not None
+            if self._closed:
+                self._drop_waiting()
 
     def _run(self, flight: _Flight, task: ReadTask) -> None:
         job = flight.job
