@@ -24,6 +24,11 @@ Lengths = int | Sequence[int]
 class BuiltIn(ABC):
     """A transform that can say what it does to many samples without seeing their pixels."""
 
+    @property
+    def is_compiled(self) -> bool:
+        """Whether `extend` says all that it does. A subclass with a `__call__` of its own counts as a function."""
+        return type(self).__call__ is BuiltIn.__call__
+
     @abstractmethod
     def extend(self, plan: TransformPlan) -> None:
         """Draw each sample's parameters from `plan.draws`, and add the result to the plan."""
@@ -127,7 +132,7 @@ class Compose:
             if isinstance(step, type) or not callable(step):
                 raise UsageError(f"Compose takes transforms, such as RandomFlip() or a function, not {step!r}.")
         for step in dropwhile(lambda step: not isinstance(step, Branching), _flattened(self.transforms)):
-            if isinstance(step, BuiltIn):
+            if _is_compiled(step):
                 raise UsageError(f"{type(step).__name__} cannot follow Views. Put it before them, or in each view.")
 
     def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
@@ -153,7 +158,7 @@ class Compose:
 
 def segments(transform: Function) -> list[Run | Function]:
     """A transform as runs of built-in steps, and the functions between them, which take one sample at a time."""
-    if not (_behaves_as(transform, Compose) or _behaves_as(transform, BuiltIn)):
+    if not (_behaves_as(transform, Compose) or _is_compiled(transform)):
         return [transform]
     steps = _joined_into_runs([transform])
     return [step if isinstance(step, Run | Branching) else Compose([step]) for step in steps]
@@ -164,6 +169,10 @@ def as_run(steps: Sequence[Run | Function]) -> Run | None:
     if not steps:
         return Run([])
     return steps[0] if len(steps) == 1 and isinstance(steps[0], Run) else None
+
+
+def _is_compiled(step: object) -> bool:
+    return isinstance(step, BuiltIn) and step.is_compiled
 
 
 def _behaves_as(step: object, kind: type) -> bool:
@@ -177,7 +186,7 @@ def _flattened(steps: Iterable[Any]) -> Iterator[Any]:
 
 
 def _joined_into_runs(steps: Iterable[Function]) -> Iterator[Run | Function]:
-    for is_built_in, group in groupby(_flattened(steps), lambda step: _behaves_as(step, BuiltIn)):
+    for is_built_in, group in groupby(_flattened(steps), _is_compiled):
         alike = list(group)
         yield from [Run(alike)] if is_built_in else alike
 

@@ -1,6 +1,5 @@
 """Applying transforms to only some samples."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,8 @@ from shardkit.transforms.base import BuiltIn, Compose, Function, as_run, check_p
 from shardkit.transforms.plan import TransformPlan
 
 
-class RandomApply:
+class RandomApply(BuiltIn):
     """Apply all of `transforms` in order with probability `p`, and else none. They can be your own functions."""
-
-    def __new__(cls, transforms: Iterable[Function] = (), *others: Any, **named: Any) -> "RandomApply":
-        """With built-in steps alone, it is built in too."""
-        is_built_in = (
-            cls is RandomApply and isinstance(transforms, list | tuple) and as_run(segments(Compose(transforms)))
-        )
-        return super().__new__(_BuiltInRandomApply if is_built_in else cls)
 
     def __init__(self, transforms: list[Function] | tuple[Function, ...], p: float = 0.5) -> None:
         if not isinstance(transforms, list | tuple) or not transforms:
@@ -26,15 +18,17 @@ class RandomApply:
         check_probability(p)
         self.transforms, self.p = Compose(transforms).transforms, p
 
+    @property
+    def is_compiled(self) -> bool:
+        return type(self).__call__ is RandomApply.__call__ and as_run(segments(Compose(self.transforms))) is not None
+
     def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        if as_run(segments(Compose(self.transforms))):
+            return super().__call__(sample, rng)
         return Compose(self.transforms)(sample, rng) if rng.random() < self.p else sample.copy()
 
     def __repr__(self) -> str:
         return f"RandomApply({list(self.transforms)!r}, p={self.p!r})"
-
-
-class _BuiltInRandomApply(RandomApply, BuiltIn):
-    __call__ = BuiltIn.__call__
 
     def extend(self, plan: TransformPlan) -> None:
         run = as_run(segments(Compose(self.transforms)))
