@@ -69,7 +69,7 @@ def has_area(boxes: NDArray[Any]) -> NDArray[np.bool_]:
 def drop_empty(sample: MutableMapping[str, Any], roles: Mapping[str, Role]) -> None:
     """Drop a sample's empty boxes and their rows. Boxes that `windows()` has stacked keep their places."""
     for name, *others in _groups(roles):
-        if np.ndim(sample.get(name)) != 2:
+        if sample.get(name) is None or np.ndim(sample[name]) != 2:
             continue
         kept = has_area(sample[name])
         if key := _out_of_step(sample, len(kept), others):
@@ -93,7 +93,11 @@ def warn_if_out_of_step(sample: Mapping[str, Any], roles: Mapping[str, Role]) ->
 def _out_of_step(sample: Mapping[str, Any], count: int, names: Iterable[str]) -> str | None:
     """The first of these fields that does not have `count` rows."""
     present = ((name, rows) for name in names if (rows := sample.get(name)) is not None)
-    return next((name for name, rows in present if not np.iterable(rows) or len(rows) != count), None)
+    return next((name for name, rows in present if _count_of(rows) != count), None)
+
+
+def _count_of(rows: Any) -> int | None:
+    return len(rows) if np.iterable(rows) else None  # type: ignore[arg-type]
 
 
 def _rule(per_box: Iterable[str]) -> str:

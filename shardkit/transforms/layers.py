@@ -91,8 +91,8 @@ def roles_in(sample: Mapping[str, Any]) -> dict[str, Role]:
             roles[name] = role
     if (boxes := leading_boxes(roles)) is not None:
         for name in (*BESIDE_BOXES, "labels"):  # torchvision's detectors take `labels`.
-            if roles.get(name) is NO_ROLE and name not in fields and np.iterable(rows := sample[name]):
-                roles[name] = PER_BOX if name != "labels" or len(rows) == len(sample[boxes]) else NO_ROLE
+            if roles.get(name) is NO_ROLE and name not in fields and np.iterable(sample[name]):
+                roles[name] = PER_BOX if name != "labels" or len(sample[name]) == len(sample[boxes]) else NO_ROLE
     return roles
 
 

@@ -117,7 +117,7 @@ def _is_inverted(corners: Floats) -> NDArray[np.bool_]:
     return np.logical_or(corners[:, 2] < corners[:, 0], corners[:, 3] < corners[:, 1])
 
 
-def _first(boxes: Floats, wrong: NDArray[np.bool_]) -> str:
+def _first(boxes: Floats, wrong: NDArray[np.bool_] | np.bool_) -> str:
     at = int(wrong.argmax())
     return f"box {at}, [{', '.join(f'{number:g}' for number in boxes[at])}],"
 
