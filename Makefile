@@ -2,21 +2,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := shardkit/kernels/_compiled.abi3.so
 
-.PHONY: bench bench-environments demo test
+.PHONY: bench bench-environments demo lint test test-sanitized
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/digits.py
 
+# Tests start many processes, each of which would otherwise compile the package.
+unexport PYTHONDONTWRITEBYTECODE
+
 # ARGS go to pytest.
-# Tests start many processes, which under PYTHONDONTWRITEBYTECODE would each compile the package.
 test: .venv/installed-dev $(KERNELS)
+	$(MAKE) --no-print-directory --jobs 2 lint test-sanitized
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m compileall -q shardkit
+
+test-sanitized: .venv/installed-dev
 	.ci/check-sanitized $(BIN)/python
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # make bench ARGS="--photos DIR --data DIR"; see benchmarks/README.md.
 bench: .venv/installed-bench $(KERNELS) bench-environments

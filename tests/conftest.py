@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.skips"]
+pytest_plugins = ["tests.pace", "tests.skips"]
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # A shell starts background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
