@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from enum import Enum
 from itertools import dropwhile, groupby
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from shardkit.errors import UsageError
+from shardkit.errors import UsageError, check_choice
 from shardkit.formats.schema import Field
 from shardkit.kernels.draw import Draws
 from shardkit.kernels.pixels.images import Images
@@ -216,3 +217,10 @@ def checked_range(name: str, ends: object, low: float = 0.0, high: float = math.
 def check_probability(p: float) -> None:
     if not isinstance(as_python(p), int | float) or not 0 <= p <= 1:
         raise UsageError(f"p cannot be {p!r}. Give a probability from 0 to 1.")
+
+
+def checked_interpolation(given: object, choices: Sequence[str]) -> str:
+    """A filter's name, which may be given as torchvision's `InterpolationMode`."""
+    name = given.value if isinstance(given, Enum) else given
+    check_choice("interpolation", name, choices)
+    return str(name)

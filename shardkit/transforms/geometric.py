@@ -10,7 +10,15 @@ import numpy as np
 
 from shardkit.errors import UsageError, check_choice
 from shardkit.options import INTERPOLATIONS
-from shardkit.transforms.base import BuiltIn, Lengths, as_python, check_probability, checked_range, checked_size
+from shardkit.transforms.base import (
+    BuiltIn,
+    Lengths,
+    as_python,
+    check_probability,
+    checked_interpolation,
+    checked_range,
+    checked_size,
+)
 from shardkit.transforms.coordinates import ChosenSamples
 from shardkit.transforms.layers import Array
 from shardkit.transforms.plan import DEPTH, HEIGHT, WIDTH, TransformPlan
@@ -30,7 +38,7 @@ class Resize(BuiltIn):
 
     def __post_init__(self) -> None:
         self.size = checked_size(self.size)
-        check_choice("interpolation", self.interpolation, INTERPOLATIONS)
+        self.interpolation = checked_interpolation(self.interpolation, INTERPOLATIONS)
 
     def extend(self, plan: TransformPlan) -> None:
         plan.begin_geometry()
@@ -115,7 +123,7 @@ class RandomResizedCrop(BuiltIn):
         self.size = (size, size) if isinstance(size, int) else size
         self.scale = checked_range("scale", self.scale)
         self.ratio = checked_range("ratio", self.ratio, low=1e-6)
-        check_choice("interpolation", self.interpolation, INTERPOLATIONS)
+        self.interpolation = checked_interpolation(self.interpolation, INTERPOLATIONS)
 
     def extend(self, plan: TransformPlan) -> None:
         plan.begin_geometry()

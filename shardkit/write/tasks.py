@@ -32,7 +32,7 @@ from shardkit.sources.shards.values import INFLATED, StoredValue
 from shardkit.storage.ranges import Int64s
 from shardkit.storage.store import LOCK, Store
 from shardkit.text import Notices
-from shardkit.transforms.base import BuiltIn, Compose
+from shardkit.transforms.base import Branching, BuiltIn, Compose
 from shardkit.write.recipe.assign import is_mask
 from shardkit.write.recipe.kept import left_alone, snapshot
 from shardkit.write.recipe.objects.for_transform import bring_to_pixels, mark_in_pixels
@@ -290,10 +290,10 @@ def _transformed(sample: SourceSample, task: SampleTask[Any], name: str, row: in
     stated = {key: field for key, field in task.samples.declared.items() if field.role and key in values}
     decoded = Sample(values, _fields_by_role(values, settings.pixels) | stated, Origin(name, row, is_converting=True))
     before = snapshot(sample, values, settings.pixels)
-    checked_in = origin if isinstance(transform, Compose | BuiltIn) else None
+    checked_in = origin if isinstance(transform, Compose | BuiltIn | Branching) else None
     in_pixels = bring_to_pixels(decoded, sample, settings.pixels, task.samples.declared, checked_in)
     try:
-        if isinstance(transform, Compose | BuiltIn):
+        if isinstance(transform, Compose | BuiltIn | Branching):
             result = transform(decoded, np.random.default_rng([settings.seed, row]))
         else:
             result = transform(decoded)

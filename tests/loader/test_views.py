@@ -181,3 +181,9 @@ def test_a_field_that_a_view_changes_only_sometimes_is_right_in_every_sample(tmp
     (batch,) = Loader(converted(tmp_path / "out", samples, image="image"), 4, transform=transform)
     assert batch.keys() == {"a", "b", "steering", "a_steering", "same", "__index__"}
     assert (batch["steering"][:, 0].tolist(), batch["a_steering"][:, 0].tolist()) == ([1, 2, 3, 4], [1, -2, 3, -4])
+
+
+def test_views_can_be_made_at_conversion(photos, tmp_path):
+    made = converted(tmp_path, photos, transform=Views(small=CenterCrop(9), mirrored=RandomFlip(p=1)))
+    assert made[3]["small"].shape == (9, 9, 3)
+    np.testing.assert_equal(made[3]["mirrored"], photos[3]["image"][:, ::-1])

@@ -1,6 +1,7 @@
 """RandomApply and the strong augmentations. test_torchvision.py holds their values to torchvision's."""
 
 import pickle
+from enum import Enum
 
 import numpy as np
 import pytest
@@ -256,3 +257,9 @@ def normalised(deferred):
 def test_misuse_is_explained(attempt, message):
     with pytest.raises(UsageError, match=message):
         attempt()
+
+
+def test_an_interpolation_can_be_a_member_of_an_enum():
+    bicubic = Enum("InterpolationMode", {"BICUBIC": "bicubic"}).BICUBIC
+    assert RandAugment(interpolation=bicubic) == RandAugment(interpolation="bicubic")
+    assert RandomAffine(5, interpolation=bicubic) == RandomAffine(5, interpolation="bicubic")

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import UsageError, check_choice
+from shardkit.errors import UsageError
 from shardkit.kernels.pixels.affine import TAPS
-from shardkit.transforms.base import BuiltIn, as_python, checked_range
+from shardkit.transforms.base import BuiltIn, as_python, checked_interpolation, checked_range
 from shardkit.transforms.geometric import Fill
 from shardkit.transforms.layers import Array
 from shardkit.transforms.plan import DEPTH, TransformPlan
@@ -34,7 +34,7 @@ class RandomAffine(BuiltIn):
     mask_fill: int = 0
 
     def __post_init__(self) -> None:
-        check_choice("interpolation", self.interpolation, tuple(TAPS))
+        self.interpolation = checked_interpolation(self.interpolation, tuple(TAPS))
         shear = 0 if self.shear is None else as_python(self.shear)
         along_x, along_y = (shear[:2], shear[2:]) if isinstance(shear, Sequence) and len(shear) == 4 else (shear, 0)
         shifts = [0, 0] if self.translate is None else _pair("translate", self.translate, 0, 1)

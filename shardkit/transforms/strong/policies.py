@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardkit.errors import UsageError, check_choice
+from shardkit.errors import UsageError
 from shardkit.kernels.pixels.affine import TAPS
 from shardkit.kernels.pixels.colour import CHANGES
-from shardkit.transforms.base import BuiltIn
+from shardkit.transforms.base import BuiltIn, checked_interpolation
 from shardkit.transforms.color import change_colours, check_colours
 from shardkit.transforms.geometric import Fill
 from shardkit.transforms.layers import Array
@@ -117,7 +117,7 @@ def _spaced(first: float, final: Array | float, at: Array, last: int) -> Array:
 
 def _check_shared(policy: RandAugment | TrivialAugmentWide) -> None:
     _check_whole("num_magnitude_bins", policy.num_magnitude_bins, 2)
-    check_choice("interpolation", policy.interpolation, tuple(TAPS))
+    policy.interpolation = checked_interpolation(policy.interpolation, tuple(TAPS))
 
 
 def _check_whole(name: str, number: object, low: int, high: int | None = None) -> None:
