@@ -35,7 +35,8 @@ def define(setting: Setting) -> Iterator[Benchmark]:
         "read-compressed",
         "Compressed scans",
         f"{_PATCHES_A_SCAN} random {_PATCH}³ patches of each real scan and its mask, on one thread. shardkit has "
-        f"`--tile {_TILE} --compress zstd`, and its Loader has batches of {_BATCH} and `threads=1`. HDF5 has {_TILE}³ "
+        f"`--tile {_TILE} --compress zstd`, and its Loader has batches of {_BATCH} and `threads=1`. All deliver "
+        f"the stored types. HDF5 has {_TILE}³ "
         "chunks, shuffle, gzip at h5py's level 4, and no chunk cache, as with more scans than a cache holds. Sizes "
         "count every file.",
         [
@@ -117,7 +118,7 @@ def _loader(folder: Path) -> Any:
     from shardkit.torch import IOOptions, Loader
 
     patches = shardkit.open(folder).patches(_PATCH, per_sample=_PATCHES_A_SCAN)
-    return Loader(patches, _BATCH, shuffle=True, io=IOOptions(threads=1))
+    return Loader(patches, _BATCH, shuffle=True, dtype="stored", io=IOOptions(threads=1))
 
 
 def _from_loader(folder: Path, seed: int) -> Callable[[], list[Patch]]:

@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from benchmarks.contenders.dataloader import import_torchvision
 from benchmarks.contenders.field import names
@@ -70,12 +71,18 @@ def _digest(boxes: Any, labels: Any) -> np.ndarray:
     return ((right - left + top + 2 * bottom) * (np.asarray(labels) + 1)).sum(axis=1)
 
 
+def _is_upright(path: Path) -> bool:
+    with Image.open(path) as image:
+        return image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+
+
 def _annotate(source: Path, folder: Path) -> None:
     rng, rows = np.random.default_rng(0), []
-    for number, (path, _) in enumerate(labelled(source)):
+    paths = [path for path, _ in labelled(source)]
+    upright = cycle(filter(_is_upright, paths))  # Only shardkit would apply an EXIF rotation.
+    for number, path in enumerate(islice(upright, len(paths))):
         (folder / (name := f"{number:06}.jpg")).hardlink_to(path)
         with Image.open(path) as image:
-            require(image.getexif().get(0x0112, 1) == 1, f"{path} has an EXIF rotation, which only shardkit applies")
             cell = np.tile(image.size, 2) / _GRID
         corners = rng.integers(_GRID // 2, size=(rng.integers(_MOST_BOXES + 1), 2))
         boxes = np.hstack([corners, corners + rng.integers(1, _GRID // 2, corners.shape)]) * cell
