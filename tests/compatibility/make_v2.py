@@ -17,6 +17,7 @@ RECIPES = {
     "tiles": {"compress": "zstd", "axes": "dhwc", "tile": 8, "shards": 2},
     "frames": {"compress": "zstd:19", "axes": "thwc"},
     "objects": {"boxes": "boxes", "per_box": "area,tags", "keypoints": "joints", "classes": ["dog", "cat"]},
+    "categories": {"boxes": "boxes", "per_box": "category", "classes": ["dog", "cat"]},
 }
 
 
@@ -39,6 +40,9 @@ def sample(recipe, row):
             "rare": None if row else slope(row, "uint64", 90),
         }
     count = 2 * row
+    if recipe == "categories":
+        objects = sample("objects", row)
+        return {"image": objects["image"], "boxes": objects["boxes"], "category": objects["box_labels"]}
     return {
         "image": ramp(row, 6, 5, 3),
         "boxes": np.float32([[0, 1, 2.5, 4], [1, 0, 5, 6]])[:count],

@@ -32,7 +32,7 @@ def test_every_value(container, recipe):
     for row in range(COUNT):
         assert_same(dict(dataset[row]), sample(recipe, row))
     shards = b"".join(path.read_bytes() for path in (V2 / container / recipe).glob("shard-*"))
-    assert (SHUFFLED in shards) == (recipe != "objects")
+    assert (SHUFFLED in shards) == (recipe not in ("objects", "categories"))
 
 
 @containers
@@ -42,6 +42,9 @@ def test_roles_and_encodings(container):
     roles |= dict.fromkeys(["box_labels", "area", "tags"], "per_box")
     assert {name: field.role for name, field in objects.fields.items()} == roles
     assert (objects.classes, objects.fields["instances"].encoding) == (["dog", "cat"], "zstd")
+    assert (
+        json.loads((V2 / container / "categories/manifest.json").read_text())["writes"][0]["box_classes"] == "category"
+    )
     for recipe in ("whole", "tiles", "frames"):
         assert {field.encoding for field in shardkit.open(V2 / container / recipe).fields.values()} == {"zstd"}
 
