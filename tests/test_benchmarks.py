@@ -8,6 +8,7 @@ from functools import partial
 from itertools import repeat
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pytest
 
@@ -175,7 +176,8 @@ def test_each_result_names_its_machine_its_rounds_and_what_it_left_out(tmp_path)
 
 
 def test_the_synthetic_index_opens(tmp_path):
-    tiny_samples.write_synthetic(400, tmp_path)
+    with joblib.parallel_config("sequential"):  # joblib would keep its workers alive into later tests.
+        tiny_samples.write_synthetic(400, tmp_path)
     dataset = shardkit.open(tmp_path)
     assert len(dataset) == 400 and dataset[399]["x"].tolist() == [99, ~99]
 

@@ -15,6 +15,7 @@ from shardkit.errors import DataError, ShardkitError, UsageError
 from shardkit.options import SourceOptions
 from shardkit.sources.listing import list_source
 from shardkit.storage import open_store
+from shardkit.write.recipe.recipe import Recipe
 from tests.cli.running import run
 from tests.write.folders import contents, convert, interrupted, pixels_of, write_images
 from tests.write.test_copying import stored
@@ -253,3 +254,15 @@ def test_a_worker_gets_only_its_own_rows():
         for attach, most in (("e=large.npy", 10_000), ({"e": large}, 110_000)):
             samples = list_source(source, SourceOptions.parse(attach=attach)).splits[""]
             assert len(pickle.dumps(samples.take(np.array([1])))) < most
+
+
+def test_samples_with_a_replaced_label_still_move_in_blocks(tmp_path, monkeypatch):
+    shardkit.convert([{"x": np.full(4, row), "label": row} for row in range(60)], tmp_path / "old", workers=1)
+    (fixes := tmp_path / "fixes.csv").write_text("name,label\n7,0\n")
+    singly, prepare = [], Recipe.prepare
+    monkeypatch.setattr(Recipe, "prepare", lambda *given, **named: singly.append(1) or prepare(*given, **named))
+    shardkit.convert(tmp_path / "old", tmp_path / "plain", shards=1, workers=1)
+    plain = len(singly)
+    shardkit.convert(tmp_path / "old", tmp_path / "new", attach=fixes, shards=1, workers=1)
+    assert shardkit.open(tmp_path / "new").column("label").tolist() == [0 if row == 7 else row for row in range(60)]
+    assert len(singly) - plain < plain + 30

@@ -174,7 +174,10 @@ def _merged(old: Column | None, new: Column, places: Numbers, field: Field | Non
         return _Replaced(old, new, places, field)
     values, news = [None] * len(places) if old is None else list(old.values()), new.values()
     for number in np.flatnonzero(places >= 0).tolist():
-        values[number] = news[places[number]]
+        value = news[places[number]]
+        # Numbers of two types in one column would keep its samples out of blocks.
+        is_python = field is not None and isinstance(value, np.generic) and type(values[number]) in (int, float, bool)
+        values[number] = value.item() if is_python else value
     return Values(values, field)
 
 
