@@ -58,7 +58,8 @@ def test_mixed_sizes_and_samples_without_arrays_are_measured_too(photos, tmp_pat
     assert run("bench", tmp_path / "mixed", "--seconds", 0.1, "--json").json()["batch_size"] == 1
     shardkit.convert([{"number": 1}, {"number": 2}], tmp_path / "numbers", workers=1)
     numbers = run("bench", tmp_path / "numbers", "--seconds", 0.1, "--json").json()
-    assert (numbers["limit"], numbers["cached"]["bytes_per_second"]) == ("small samples", 0)
+    assert numbers["limit"] == "small samples"
+    assert "read" not in numbers["stage_seconds"]
 
 
 def test_a_url_is_measured_without_showing_its_credentials(tmp_path):

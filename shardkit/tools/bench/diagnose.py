@@ -46,7 +46,7 @@ def diagnose(measured: Measurements) -> Diagnosis:
     stages["storage, random"] = measured.random.samples_per_second
     stages |= {name: measured.cores / cost for name, cost in costs.items() if cost}
     cached_limit = limit = _computing_limit(measured, costs)
-    reads_shards = measured.cached.bytes_per_second > 0  # Numbers and short text come from the index.
+    reads_shards = "read" in measured.stage_seconds  # Numbers and short text come from the index.
     if reads_shards and measured.random.samples_per_second < measured.cached.samples_per_second:
         is_seeking = measured.sequential.samples_per_second > 2 * measured.random.samples_per_second
         limit = "small samples" if is_seeking and measured.sample_bytes < _SMALL_SAMPLE else "storage"
