@@ -15,8 +15,8 @@ import numpy as np
 
 from shardkit.errors import DamagedError, DataError, UsageError, import_extra, storage_errors
 from shardkit.formats.codecs import codec_of, decode_parts, decode_value, untile
+from shardkit.formats.containers.tar import is_class_label, is_npy_value, member_stem
 from shardkit.formats.schema import Field
-from shardkit.formats.tar import is_class_label, is_npy_value, member_stem
 from shardkit.loader.delivery import Conversions
 from shardkit.loader.options import checked_ranks, even_share, resolve_ranks, torch_process_group
 from shardkit.read.dataset import Dataset

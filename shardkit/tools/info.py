@@ -10,9 +10,9 @@ from urllib.parse import urlparse
 
 from shardkit.errors import printable
 from shardkit.formats.codecs import ZSTD, codec_of
+from shardkit.formats.containers.tar import is_class_label, is_npy_value, member_stem
 from shardkit.formats.manifest import Manifest, datasets_in, read_manifest
 from shardkit.formats.schema import Field
-from shardkit.formats.tar import is_class_label, is_npy_value, member_stem
 from shardkit.options import Options, option_names
 from shardkit.storage import open_store
 from shardkit.storage.store import Store

@@ -4,7 +4,9 @@ import json
 import math
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from shardkit.errors import DamagedError, storage_errors
 from shardkit.formats.containers import CONTAINERS
 from shardkit.formats.manifest import WORK_FOLDER, Manifest
 from shardkit.kernels.gather import crc32c
+from shardkit.kernels.pixels.warp import ROUNDING_VERSION
 from shardkit.options import MAX_SHARDS, JobOptions
 from shardkit.read.permutation import derive_key, permute
 from shardkit.storage.ranges import Int64s
@@ -24,6 +27,7 @@ DEFAULT_SHARD_SIZE = 256_000_000
 MOST_SAMPLES_BY_DEFAULT = 250_000  # A writer holds its shard's index, which for tiny samples outweighs the data.
 _DEALING, _DRAWING = 101, 102  # Keep these permutations apart from each other and from an epoch's.
 _LABEL_KEYS = ("label_columns", "box_classes")
+_CODEC_PACKAGES = ("numpy", "pillow", "pillow-simd", "simplejpeg", "tifffile", "pillow-heif", "av", "zstandard")
 
 
 @dataclass(frozen=True)
@@ -143,6 +147,18 @@ class Plan:
 
     def is_committed_in(self, manifest: Manifest | None) -> bool:
         return manifest is not None and generation_of(manifest) == self.generation
+
+
+@cache
+def codec_versions() -> dict[str, str]:
+    """The installed versions of the libraries on which stored bytes depend."""
+    from importlib.metadata import PackageNotFoundError, version
+
+    versions = {"warp": ROUNDING_VERSION}
+    for package in _CODEC_PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions
 
 
 def generation_of(manifest: Manifest) -> int:

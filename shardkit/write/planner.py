@@ -20,8 +20,9 @@ from shardkit.parallel.executor import TaskState
 from shardkit.sources.rasters import remarks_on
 from shardkit.sources.samples import Samples, SourceSample, Video
 from shardkit.storage.ranges import Int64s
-from shardkit.write.plan import DatasetPlan, Plan, count_shards, draw
-from shardkit.write.recipe.recipe import Recipe, codec_versions, infer_recipe
+from shardkit.write.plan import DatasetPlan, Plan, codec_versions, count_shards, draw
+from shardkit.write.recipe.infer import infer_recipe
+from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.request import Request
 from shardkit.write.tasks import LEFT_OUT, SampleTask, Skip, load_samples, memory_of
 

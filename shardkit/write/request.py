@@ -38,11 +38,11 @@ from shardkit.sources.shards.axes import reread_axes
 from shardkit.storage import open_store
 from shardkit.storage.urls import is_private, is_url
 from shardkit.text import Notices
-from shardkit.write import labels
+from shardkit.write.append import labels
 from shardkit.write.destination import Destination, just_written, refuse_overlap
-from shardkit.write.recipe.kept import forget_storage
-from shardkit.write.recipe.recipe import codec_versions
-from shardkit.write.recipe.storage import carried_options, check_storage
+from shardkit.write.plan import codec_versions
+from shardkit.write.recipe.kept import carried_options, forget_storage
+from shardkit.write.recipe.storage import check_storage
 from shardkit.write.report import show_progress
 from shardkit.write.tasks import LoadSettings, SampleTask, judge_death, worker_hooks
 

@@ -33,10 +33,10 @@ from shardkit.storage.ranges import Int64s
 from shardkit.storage.store import LOCK, Store
 from shardkit.text import Notices
 from shardkit.transforms.base import Branching, BuiltIn, Compose
+from shardkit.write.plan import codec_versions
 from shardkit.write.recipe.assign import is_mask
 from shardkit.write.recipe.kept import left_alone, snapshot
 from shardkit.write.recipe.objects.for_transform import bring_to_pixels, mark_in_pixels
-from shardkit.write.recipe.recipe import codec_versions
 from shardkit.write.recipe.scans import on_one_grid
 from shardkit.write.recipe.values import Pixels, array_of, is_pillow_image, located, named_in, plain
 

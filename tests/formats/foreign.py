@@ -7,8 +7,8 @@ import tarfile
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from shardkit.formats.containers.tfrecord import masked
 from shardkit.formats.scan.stream import ShardInput
-from shardkit.formats.tfrecord import masked
 from shardkit.kernels.gather import crc32c
 
 

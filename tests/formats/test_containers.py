@@ -8,15 +8,14 @@ import pytest
 
 import shardkit
 from shardkit.errors import DataError, UsageError
-from shardkit.formats import tfrecord
 from shardkit.formats.container import Payload, Record, ShardWriter
-from shardkit.formats.containers import CONTAINERS
+from shardkit.formats.containers import CONTAINERS, tfrecord
+from shardkit.formats.containers.tar import escape, member_header
 from shardkit.formats.index.build import IndexBuilder
 from shardkit.formats.index.index import entries_at
 from shardkit.formats.manifest import ShardInfo
 from shardkit.formats.scan.shards import ShardSchema, guess_schema, open_shard
 from shardkit.formats.schema import Field
-from shardkit.formats.tar import escape, member_header
 from shardkit.kernels.gather import crc32c
 from shardkit.storage import open_store
 from tests.formats.samples import FIELDS, assert_same, commit, index_from, name_of, record_of, values_of, write_dataset

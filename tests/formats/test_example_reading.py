@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardkit.errors import DamagedError
+from shardkit.formats.containers.tfrecord import masked, read_frames
 from shardkit.formats.example import BYTES, EMPTY, numbers_of, parse_example
-from shardkit.formats.tfrecord import masked, read_frames
 from shardkit.kernels.gather import crc32c
 from tests.formats.foreign import MESSAGES, example_bytes, stream_of, tfrecord_bytes
 

@@ -7,7 +7,7 @@ import pytest
 
 import shardkit
 from shardkit.errors import DamagedError, DataError, ShardkitError
-from shardkit.formats.tfrecord import read_frames
+from shardkit.formats.containers.tfrecord import read_frames
 from shardkit.tools.index import index_shards
 from tests.formats.foreign import example_bytes, stream_of, tfrecord_bytes
 from tests.formats.forging import ODD_VALUES, index_parts, signed_tar, slots_of, use_everything, write_signed

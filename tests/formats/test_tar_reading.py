@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardkit.errors import DamagedError, DataError
-from shardkit.formats.tar import member_header, read_groups, read_members, split_name
+from shardkit.formats.containers.tar import member_header, read_groups, read_members, split_name
 from tests.formats.foreign import stream_of, tar_bytes
 
 SEGMENT = st.text("ab._é Z9", min_size=1, max_size=70)

@@ -22,9 +22,9 @@ import numpy as np
 with atheris.instrument_imports(include=["shardkit"]):
     import shardkit.read.stored
     from shardkit.errors import ShardkitError
+    from shardkit.formats.containers.tar import read_groups
+    from shardkit.formats.containers.tfrecord import read_frames
     from shardkit.formats.example import BYTES, EMPTY, numbers_of, parse_example
-    from shardkit.formats.tar import read_groups
-    from shardkit.formats.tfrecord import read_frames
     from shardkit.tools.index import index_shards
     from tests.formats.foreign import example_bytes, npy_bytes, stream_of, tar_bytes, tfrecord_bytes
     from tests.formats.forging import ODD_VALUES, index_parts, signed_tar, slots_of, use_everything, write_signed

@@ -15,7 +15,7 @@ from shardkit.parallel.backends import choose_executor
 from shardkit.parallel.executor import TaskState, pack
 from shardkit.storage import open_store
 from shardkit.write import report
-from shardkit.write.recipe.recipe import codec_versions
+from shardkit.write.plan import codec_versions
 from tests.cli.running import run
 from tests.parallel.test_executors import ExecutorPromises
 from tests.scale.bucket import files_in

@@ -7,7 +7,7 @@ import numpy as np
 from shardkit.formats.codecs import decode_array
 from shardkit.options import PixelOptions
 from shardkit.sources.samples import ImageFile, Video
-from shardkit.write.recipe.recipe import infer_recipe
+from shardkit.write.recipe.infer import infer_recipe
 from tests.pictures import saved
 
 

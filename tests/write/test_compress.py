@@ -15,7 +15,7 @@ from shardkit.loader.options import IOOptions
 from shardkit.tools.index import index_shards, rebuild_indexes
 from shardkit.tools.verify import verify
 from shardkit.transforms import Compose, RandomFlip, RandomResizedCrop
-from shardkit.write.recipe.recipe import codec_versions
+from shardkit.write.plan import codec_versions
 from tests.pictures import photo
 from tests.webserver import WebServer
 

@@ -13,7 +13,7 @@ from shardkit.storage import open_store
 from shardkit.text import Notices
 from shardkit.tools.index import index_shards
 from shardkit.tools.verify import verify
-from shardkit.write.recipe.recipe import codec_versions
+from shardkit.write.plan import codec_versions
 from tests.write.folders import assert_holds, contents, convert, cut_short, interrupted, stamps, write_images
 
 

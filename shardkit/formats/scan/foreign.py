@@ -13,12 +13,12 @@ from shardkit.errors import BadSampleError, DataError
 from shardkit.formats import example
 from shardkit.formats.codecs import FEATURE, FEATURE_LIST, MESSAGE, NPY, ORIGINAL, RAW, RECORD, codec_of
 from shardkit.formats.container import RESERVED_NAMES, Entry, Measures, Placement
+from shardkit.formats.containers.tar import Member, read_groups
+from shardkit.formats.containers.tfrecord import Frame, read_frames
 from shardkit.formats.npy import read_npy, read_npy_header
 from shardkit.formats.roles import ROLES, Role
 from shardkit.formats.scan.stream import ShardInput
 from shardkit.formats.schema import Field
-from shardkit.formats.tar import Member, read_groups
-from shardkit.formats.tfrecord import Frame, read_frames
 from shardkit.kernels.gather import crc32c
 from shardkit.pixels.decode import open_picture
 from shardkit.pixels.picture import suffix_of

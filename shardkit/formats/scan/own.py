@@ -12,12 +12,20 @@ import numpy as np
 from shardkit.errors import ShardkitError
 from shardkit.formats.codecs import codec_of, decode_value
 from shardkit.formats.container import FIELDS_NOTE, Entry, Measures, Placement, measures_in
+from shardkit.formats.containers.tar import (
+    Group,
+    Member,
+    is_class_label,
+    is_npy_value,
+    member_stem,
+    read_groups,
+    read_members,
+)
+from shardkit.formats.containers.tfrecord import Frame, read_frames
 from shardkit.formats.example import BYTES, INTEGERS, Feature, numbers_of, parse_example
 from shardkit.formats.npy import MAX_HEADER, read_npy, read_npy_header
 from shardkit.formats.scan.stream import ShardInput
 from shardkit.formats.schema import Field
-from shardkit.formats.tar import Group, Member, is_class_label, is_npy_value, member_stem, read_groups, read_members
-from shardkit.formats.tfrecord import Frame, read_frames
 from shardkit.formats.versions import listed_fields
 from shardkit.kernels.gather import crc32c
 from shardkit.storage.checksum import Buffer

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from shardkit.errors import DataError, ShardkitError, storage_error, storage_errors
-from shardkit.formats import tar
+from shardkit.formats.containers import tar
 from shardkit.formats.scan.stream import ShardInput
 from shardkit.sources.archives.members import (
     FILE,

@@ -6,13 +6,115 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.formats.codecs import PNG, RAW, codec_of
-from shardkit.formats.schema import Field
+from shardkit.errors import UsageError
+from shardkit.formats.codecs import CODECS, PNG, RAW, codec_of
+from shardkit.formats.schema import Field, Normalization
 from shardkit.options import PixelOptions
 from shardkit.sources.samples import Listing, SourceSample
 from shardkit.sources.shards.values import StoredValue
 from shardkit.write.recipe.assign import SourcePixels, geometry_of
+from shardkit.write.recipe.storage import defers, is_compressible, white_of
 from shardkit.write.recipe.values import ValueInfo
+
+
+def carried_options(options: PixelOptions, given: Mapping[str, Any], listing: Listing) -> PixelOptions:
+    """The options for converting shards again: pixels stay stored as they are, unless an option asks otherwise."""
+    declared = [field for split in listing.splits.values() for field in split.declared.values()]
+    packed = [field.encoding for field in declared if codec_of(field).decompress and is_compressible(field)]
+    if packed and "compress" not in given:
+        options = replace(options, compress=packed[0])
+    stored = [field for field in declared if field.is_image or (not field.role and codec_of(field).keeps_file)]
+    stored = stored or [field for field in declared if field.is_mask]
+    if not (ways := {(field.encoding, field.tile) for field in stored}):
+        return options
+    colors = {field.color or "keep" for field in stored if field.is_image}
+    # Arrays keep their channels anyway. Files and video frames would be taken to RGB.
+    if options.color is None and len(colors) == 1 and any(field.color or field.is_video for field in stored):
+        options = replace(options, color=colors.pop())
+    codec, asked = codec_of(stored[0]), CODECS[options.encode]
+    if len(ways) > 1 or options.tile or (given.get("encode") and not asked.keeps_file):
+        return options
+    if codec.holds_raw:
+        return replace(options, tile=stored[0].tile) if asked.holds_raw else options
+    if codec.keeps_file:
+        is_possible = not (geometry_of(options).axes or options.dtype or given.get("transform"))
+    else:
+        is_possible = options.dtype in (None, stored[0].dtype)
+    return replace(options, encode=codec.name) if is_possible else options
+
+
+def carried_field(field: Field, stored: Field | None, like: Field | None, options: PixelOptions) -> Field:
+    """An image field with the normalisation that it has in the `like` dataset, or else in source shards (`stored`).
+
+    An option's constants replace both.
+    """
+    stored = like or stored
+    if stored is None or (how := stored.normalization) is None or options.normalizes:
+        return field
+    if how.deferred:
+        if max(len(how.mean), len(how.std)) not in (1, field.shape[-1]):
+            raise UsageError(
+                f"{field.name!r} has constants for {len(how.mean)} channels, which the Loader applies, and would now "
+                f"have {field.shape[-1]}. Give new ones with --normalize."
+            )
+        return replace(field, normalization=how)
+    if field.shape[-1] != stored.shape[-1]:
+        raise _already_normalized(field)
+    return replace(field, dtype=options.dtype or stored.dtype, normalization=how)
+
+
+def refuse_second_normalization(stored: Field, like: Field | None, source: SourcePixels, options: PixelOptions) -> None:
+    """Normalised pixels are turned back only for a `like` dataset, and only to the range of values that it expects."""
+    if (how := stored.normalization) is None or how.deferred:
+        return
+    if like is None:
+        if options.normalizes or defers(options):
+            raise _already_normalized(stored)
+        return
+    wanted = like.normalization or Normalization(high=white_of(np.dtype(source.dtype)))
+    if (how.low, how.high, how.clip) != (wanted.low, wanted.high, wanted.clip) and (how.clip or not wanted.clip):
+        raise UsageError(
+            f"{stored.name!r} is normalised in the source from {how.low:g}..{how.high:g}, which is not the range of "
+            "the other dataset's values. Convert from the original files."
+        )
+
+
+def pixels_to_match(
+    like: Field, source: SourcePixels, infos: Sequence[ValueInfo], options: PixelOptions
+) -> SourcePixels:
+    """What the pixels of the `like` dataset were before it stored them, as far as these first values tell."""
+    dtype = next((info.dtype for info in infos if info.dtype is not None), None)
+    return (
+        replace(source, dtype=dtype.name) if dtype is not None and fits_carried_range(like, dtype, options) else source
+    )
+
+
+def fits_carried_range(field: Field, dtype: np.dtype[Any], options: PixelOptions) -> bool:
+    """Whether the field came normalised from other shards, with constants that suit pixels of this type.
+
+    Such a field knows only the range that its pixels had, and not their type.
+    """
+    how = field.normalization
+    if how is None or how.deferred or options.normalizes:
+        return False
+    return how.clip or (how.low, how.high) == (0, white_of(dtype))
+
+
+def without_carried(options: PixelOptions, dropped: Sequence[Field], kept: Sequence[Field]) -> PixelOptions:
+    """The options less those that `carried_options` may have set for images and masks that a transform then dropped."""
+    if dropped and not any(field.is_image for field in kept):
+        options = replace(options, color=None) if any(field.color or field.is_video for field in dropped) else options
+        ways = {(RAW.name if codec_of(field).holds_raw else field.encoding, field.tile) for field in dropped}
+        if not kept and (options.encode, options.tile) in ways:
+            options = replace(options, encode=RAW.name, tile=None)
+    return options
+
+
+def _already_normalized(field: Field) -> UsageError:
+    return UsageError(
+        f"{field.name!r} is already normalised in the source, so it takes no --normalize, --window, --color, "
+        "--encode or integer --dtype. Leave them out, or convert from the original files."
+    )
 
 
 def with_own_storage(

@@ -23,7 +23,7 @@ from shardkit.sources.samples import ImageFile, Video, Volume
 from shardkit.sources.shards.values import StoredValue
 from shardkit.storage.checksum import Buffer
 from shardkit.write.recipe.assign import SourcePixels, geometry_of, pixel_dtype, stored_axes
-from shardkit.write.recipe.storage import fits_carried_range
+from shardkit.write.recipe.kept import fits_carried_range
 from shardkit.write.recipe.values import array_of, describe, picture_of
 
 _FOREGROUND_FEW, _FOREGROUND_MANY = 32, 1024  # Positions kept of a mask: more where patches are likely.

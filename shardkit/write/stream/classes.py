@@ -8,7 +8,7 @@ import numpy as np
 from shardkit.errors import BadSampleError, DataError, UsageError
 from shardkit.formats.roles import CLASS_WORD, PER_BOX
 from shardkit.text import some
-from shardkit.write.labels import known_classes
+from shardkit.write.append.labels import known_classes
 from shardkit.write.recipe.values import located
 from shardkit.write.request import Request
 from shardkit.write.stream.items import Item

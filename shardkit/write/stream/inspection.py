@@ -16,7 +16,8 @@ from shardkit.parallel.executor import TaskState
 from shardkit.sources.samples import SourceSample
 from shardkit.text import some
 from shardkit.write.recipe.assign import geometry_of
-from shardkit.write.recipe.recipe import Recipe, infer_recipe
+from shardkit.write.recipe.infer import infer_recipe
+from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.recipe.values import Pixels, describe
 from shardkit.write.request import Request
 from shardkit.write.stream.items import Item, ItemTask

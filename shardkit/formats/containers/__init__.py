@@ -1,8 +1,8 @@
 """The shard formats, by the name that `--format` takes."""
 
 from shardkit.formats.container import Container
-from shardkit.formats.tar import TAR
-from shardkit.formats.tfrecord import TFRECORD
+from shardkit.formats.containers.tar import TAR
+from shardkit.formats.containers.tfrecord import TFRECORD
 
 CONTAINERS: dict[str, Container] = {"tar": TAR, "tfrecord": TFRECORD}
 
