@@ -1,7 +1,7 @@
 """Carries out a plan: writes the shards that are still missing, then commits the indexes and manifests."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -142,10 +142,9 @@ class Job:
         manifests = {}
         for dataset in self._uncommitted:
             earlier = out.datasets.get(dataset.split) if plan.append else None
-            manifests[dataset.split] = write_index(out.folder(dataset.split), plan, dataset, earlier)
             listed = self._request.listing.splits.get(dataset.split)  # A split may only learn of a new class.
-            starts = {*(listed.file_starts if listed else ()), *(earlier.file_starts if earlier else ())}
-            manifests[dataset.split] = replace(manifests[dataset.split], file_starts=sorted(starts))
+            starts = listed.file_starts if listed else ()
+            manifests[dataset.split] = write_index(out.folder(dataset.split), plan, dataset, earlier, starts)
             if earlier:
                 self._note_lacking_fields(earlier, manifests[dataset.split])
         if len(manifests) == len(plan.datasets) and not any(manifest.samples for manifest in manifests.values()):
@@ -172,7 +171,9 @@ class Job:
             out.close_plan()
 
 
-def write_index(store: Store, plan: Plan, dataset: DatasetPlan, earlier: Manifest | None) -> Manifest:
+def write_index(
+    store: Store, plan: Plan, dataset: DatasetPlan, earlier: Manifest | None, file_starts: Iterable[int] = ()
+) -> Manifest:
     """Publish the index of the planned shards, after those of `earlier`. Returns the manifest that commits it."""
     shards = list(earlier.shards if earlier else ())
     omissions = Omissions(truncated=list(earlier.truncated if earlier else ()))
@@ -197,6 +198,7 @@ def write_index(store: Store, plan: Plan, dataset: DatasetPlan, earlier: Manifes
         skipped=sorted(omissions.skipped, key=lambda entry: entry["row"]),
         writes=[*(earlier.writes if earlier else ()), plan.entry(dataset, omissions.left_out)],
         truncated=sorted(omissions.truncated, key=lambda entry: entry["row"]),
+        file_starts=sorted({*file_starts, *(earlier.file_starts if earlier else ())}),
     )
     stored = StoredDataset(store, manifest)
     if earlier and earlier.skipped:

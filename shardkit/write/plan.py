@@ -5,13 +5,13 @@ import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DamagedError, storage_errors
+from shardkit.errors import DamagedError
 from shardkit.formats.containers import CONTAINERS
 from shardkit.formats.manifest import WORK_FOLDER, Manifest
 from shardkit.kernels.gather import crc32c
@@ -48,24 +48,6 @@ class DatasetPlan:
     rows: list[int] | None = None
     """In an append: which of the source's samples are new, and the rows that they get."""
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "split": self.split,
-            "samples": self.samples,
-            "shards": self.shards,
-            "recipe": self.recipe,
-            "size": self.size,
-            "least_size": self.least_size,
-            "shapes": self.shapes,
-            "numbers": self.numbers,
-            "rows": self.rows,
-        }
-
-    @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> "DatasetPlan":
-        keys = ("split", "samples", "shards", "recipe", "size", "least_size", "shapes", "numbers", "rows")
-        return cls(*(entry[key] for key in keys))
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -88,24 +70,14 @@ class Plan:
     """The per-box field whose ids `classes` names."""
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "generation": self.generation,
-            "append": self.append,
-            "source": self.source,
-            "options": self.options,
-            "codecs": self.codecs,
-            "classes": self.classes,
-            "datasets": [dataset.to_json() for dataset in self.datasets],
-            "replaced": self.replaced,
-            **self._label_entry(),
-        }
+        """The names of the attributes, and those of `DatasetPlan`, are the keys of a saved plan, so they must stay."""
+        always = {key: value for key, value in vars(self).items() if key not in _LABEL_KEYS}
+        return always | {"datasets": list(map(vars, self.datasets))} | self._label_entry()
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Plan":
-        keys = ("generation", "append", "source", "options", "codecs", "classes", "datasets", "replaced")
-        values: dict[str, Any] = dict.fromkeys(_LABEL_KEYS) | entry
-        values["datasets"] = list(map(DatasetPlan.from_json, entry["datasets"]))
-        return cls(**{key: values[key] for key in (*keys, *_LABEL_KEYS)})
+        plan: Plan = _from_keys(cls, dict.fromkeys(_LABEL_KEYS) | entry)
+        return replace(plan, datasets=[_from_keys(DatasetPlan, dataset) for dataset in entry["datasets"]])
 
     @property
     def splits(self) -> list[str]:
@@ -149,6 +121,11 @@ class Plan:
         return manifest is not None and generation_of(manifest) == self.generation
 
 
+def _from_keys(kind: Any, entry: dict[str, Any]) -> Any:
+    """A dataclass from its keys in `entry`, which may have others from a later release."""
+    return kind(*(entry[each.name] for each in fields(kind)))
+
+
 @cache
 def codec_versions() -> dict[str, str]:
     """The installed versions of the libraries on which stored bytes depend."""
@@ -188,8 +165,7 @@ def load_plan(out: Store) -> Plan | None:
     work = out.child(WORK_FOLDER)
     if work.size(PLAN) is None:
         return None
-    with storage_errors(work.locate(PLAN), "read"), work.open(PLAN) as file:
-        data = file.read()
+    data = work.read(PLAN)
     try:
         document = json.loads(data)
         saved = document["plan"]

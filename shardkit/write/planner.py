@@ -3,10 +3,10 @@
 import io
 import itertools
 import json
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
@@ -20,11 +20,11 @@ from shardkit.parallel.executor import TaskState
 from shardkit.sources.rasters import remarks_on
 from shardkit.sources.samples import Samples, SourceSample, Video
 from shardkit.storage.ranges import Int64s
-from shardkit.write.plan import DatasetPlan, Plan, codec_versions, count_shards, draw
+from shardkit.write.plan import DatasetPlan, Plan, codec_versions, count_shards, draw, index_names
 from shardkit.write.recipe.infer import infer_recipe
 from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.request import Request
-from shardkit.write.tasks import LEFT_OUT, SampleTask, Skip, load_samples, memory_of
+from shardkit.write.tasks import LEFT_OUT, MapTask, SampleTask, Skip, load_samples, memory_of
 
 _MOST_MEASURED = 2000
 _PROBES = 16
@@ -52,23 +52,26 @@ def plan_conversion(request: Request) -> Plan:
         datasets.append(plan_dataset(request, name, split, recipe))
         like = like or recipe
         _note_lacking_fields(request, recipe)
-    return replace(new_plan(request, datasets), replaced=request.out.own_files())
+    return new_plan(request, datasets)
 
 
 def new_plan(request: Request, datasets: list[DatasetPlan]) -> Plan:
-    """A plan of these datasets, under file names that are free in OUT."""
+    """A plan of these datasets, under file names that are free in OUT. An append replaces only their indexes."""
     classes = None if request.listing.classes is None else list(request.listing.classes)
+    out, touched = request.out, sorted({dataset.split for dataset in datasets} & request.out.datasets.keys())
+    replaced = {name: index_names(out.datasets[name]) for name in touched} if request.appending else out.own_files()
     plan = Plan(
         1,
         request.appending,
         codecs=_as_json(codec_versions()),
         classes=classes,
         datasets=datasets,
+        replaced=replaced,
         label_columns=list(request.listing.label_columns) or None,
         box_classes=request.listing.box_classes if classes else None,
         **request.inputs(),
     )
-    return request.out.with_free_names(plan)
+    return out.with_free_names(plan)
 
 
 def recipe_for(request: Request, split: Samples, like: Recipe | None) -> Recipe:
@@ -146,10 +149,9 @@ def plan_dataset(request: Request, name: str, split: Samples, recipe: Recipe) ->
 
 def _leaves_some_out(request: Request, split: Samples) -> bool:
     """Whether the transform leaves out any of a few samples. If so, the shards may take far less than all would."""
-    [found] = request.run(
-        [_FilterTask(split.take(next(_probes(split, request.options.source.seed))), request.settings)]
-    )
-    return found
+    probes = split.take(next(_probes(split, request.options.source.seed)))
+    [results] = request.run([MapTask(probes, request.settings, lambda *_: None)])
+    return LEFT_OUT in results
 
 
 def _note_lacking_fields(request: Request, recipe: Recipe) -> None:
@@ -185,9 +187,10 @@ def _probes(split: Samples, seed: int) -> Iterator[Int64s]:
 
 def _measure(request: Request, split: Samples, recipe: Recipe, most: int = _MOST_MEASURED) -> list[Any]:
     numbers = draw(len(split), most, request.options.source.seed)
-    count = min(len(numbers), max(4 * request.executor.cores, math.ceil(len(numbers) / _MOST_MEASURED_PER_TASK)))
-    count = count if len(numbers) > 4 * _MOST_MEASURED_PER_TASK else 1  # Too few to be worth starting processes for.
-    tasks = (_MeasureTask(split.take(some), request.settings, recipe) for some in np.array_split(numbers, count))
+    parts = (split.take(numbers[run]) for run in request.share_out(len(numbers), _MOST_MEASURED_PER_TASK))
+    tasks = (
+        MapTask(part, request.settings, lambda sample, row, name, at: recipe.measure(sample, at)) for part in parts
+    )
     with request.progress("Measuring", len(numbers)):
         results = [moments for some in request.run(tasks) for moments in some]
     measured = [moments for moments in results if not isinstance(moments, Skip)]
@@ -252,21 +255,6 @@ class _InferTask(SampleTask[Recipe | Skip]):
         return sample
 
 
-class _FilterTask(SampleTask[bool]):
-    def __call__(self, state: TaskState) -> bool:
-        return LEFT_OUT in list(load_samples(self, lambda *_: None, state))
-
-
-@dataclass
-class _MeasureTask(SampleTask[list[Any]]):
-    """Measures the moments of each sample, for `--normalize auto`."""
-
-    recipe: Recipe
-
-    def __call__(self, state: TaskState) -> list[Any]:
-        return list(load_samples(self, lambda sample, row, name, origin: self.recipe.measure(sample, origin), state))
-
-
 @dataclass
 class _TrialTask(SampleTask[list[_Trial | Skip]]):
     """Encodes samples as a shard would, and keeps their sizes and shapes. It stops as soon as the size is known."""
@@ -312,16 +300,9 @@ def _has_one_size(field: Field) -> bool:
 
 def discarding_writer(container: str, fields: Sequence[Field]) -> ShardWriter:
     """A writer that measures and checks records as if they followed others in a shard, and keeps none."""
-    writer = ShardWriter(cast(IO[bytes], _Nowhere()), CONTAINERS[container], fields)
+    writer = ShardWriter(cast(IO[bytes], SimpleNamespace(write=len)), CONTAINERS[container], fields)
     writer.write(b"\0")  # A shard's first record is longer than the rest.
     return writer
-
-
-class _Nowhere:
-    """A file that discards what is written to it."""
-
-    def write(self, data: object) -> None:
-        pass
 
 
 class _Opening(Video):

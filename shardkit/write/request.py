@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -10,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import joblib
+import numpy as np
 
 from shardkit.errors import DataError, UsageError, check_choice
 from shardkit.formats.codecs import RAW
@@ -36,6 +38,7 @@ from shardkit.sources.samples import Listing, Samples
 from shardkit.sources.select import read_name_lists
 from shardkit.sources.shards.axes import reread_axes
 from shardkit.storage import open_store
+from shardkit.storage.ranges import Int64s
 from shardkit.storage.urls import is_private, is_url
 from shardkit.text import Notices
 from shardkit.write.append import labels
@@ -50,6 +53,7 @@ T = TypeVar("T")
 STREAM = object()
 """Stands for a source whose samples are yet to come, and so cannot be listed."""
 _STREAM = "the stream"
+_FEWEST_SHARED_OUT = 200  # Fewer samples are not worth starting processes for.
 _RESIZERS = ("cykooz.resizer", "warp")
 
 
@@ -206,6 +210,11 @@ class Request:
     def run(self, tasks: Iterable[SampleTask[T]]) -> Iterator[T]:
         """The tasks' results in order. They run as the results are asked for."""
         return self.executor.map(tasks, partial(judge_death, self.notices))
+
+    def share_out(self, count: int, most: int) -> list[Int64s]:
+        """The numbers below `count`, as runs for tasks: several for each core, and none longer than `most`."""
+        runs = min(count, max(4 * self.executor.cores, math.ceil(count / most))) if count > _FEWEST_SHARED_OUT else 1
+        return np.array_split(np.arange(count), runs)
 
     @contextmanager
     def progress(self, action: str, total: int, kept: int = 0) -> Iterator[None]:

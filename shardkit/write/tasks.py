@@ -41,6 +41,8 @@ from shardkit.write.recipe.scans import on_one_grid
 from shardkit.write.recipe.values import Pixels, array_of, is_pillow_image, located, named_in, plain
 
 T = TypeVar("T")
+Work = Callable[[SourceSample, int, str, str], T]
+"""What is done with a loaded sample, given its row, its name and its origin."""
 _MOST_SAMPLES_AHEAD = 16
 _MOST_BYTES_AHEAD = 64 << 20
 _MOST_PATHS_CHECKED = 16
@@ -51,6 +53,10 @@ class Skip(NamedTuple):
     """Stands for the result of a sample that is not stored."""
 
     reason: str
+
+    @classmethod
+    def of(cls, error: Exception, origin: str) -> "Skip":
+        return cls(str(error).removeprefix(printable(f"{origin}: ")))
 
 
 LEFT_OUT = Skip("transform= leaves it out")
@@ -96,9 +102,19 @@ class SampleTask(ABC, Generic[T]):
         return [self.entry(number) for number, count in sorted(self.cut_images.items()) for _ in range(count)]
 
 
+@dataclass
+class MapTask(SampleTask[list[T | Skip]]):
+    """Gives the result of `work` for each sample."""
+
+    work: Work[T]
+
+    def __call__(self, state: TaskState) -> list[T | Skip]:
+        return list(load_samples(self, self.work, state))
+
+
 def load_samples(
     task: SampleTask[Any],
-    work: Callable[[SourceSample, int, str, str], T],
+    work: Work[T],
     state: TaskState,
     size_of: Callable[[T], int] = lambda _: 0,
     threaded: bool = True,
@@ -117,7 +133,7 @@ def load_samples(
             return _worked_on(loader.load(number), task, number, origin, work)
         except BadSampleError as error:
             if settings.skip:
-                return Skip(str(error).removeprefix(printable(f"{origin}: ")))
+                return Skip.of(error, origin)
             advice = "" if "--on-error" in str(error) else " To leave such samples out, add --on-error skip."
             raise BadSampleError(f"{error}{advice}") from error
         except MemoryError as error:
@@ -139,13 +155,7 @@ def load_samples(
     state.current = -1
 
 
-def _worked_on(
-    sample: SourceSample,
-    task: SampleTask[Any],
-    number: int,
-    origin: str,
-    work: Callable[[SourceSample, int, str, str], T],
-) -> T | Skip:
+def _worked_on(sample: SourceSample, task: SampleTask[Any], number: int, origin: str, work: Work[T]) -> T | Skip:
     """Align, transform and work on a sample. Only one that fails is searched for cut images, and tried again."""
     samples, settings = task.samples, task.settings
     masks = partial(is_mask, options=settings.pixels)

@@ -1,6 +1,5 @@
 """The content of samples in a form that can be compared, whether they are in a source or in a dataset."""
 
-import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -22,11 +21,10 @@ from shardkit.storage.ranges import Int64s
 from shardkit.write.planner import discarding_writer
 from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.request import Request
-from shardkit.write.tasks import SampleTask, Skip, load_samples
+from shardkit.write.tasks import MapTask, SampleTask, Skip, load_samples
 
 TONE_SIZE = 6
 _AT_ONCE = 4096
-_FEWEST_SHARED_OUT = 200  # Fewer samples are not worth starting processes for.
 _MOST_LEVELS_APART = 3  # Of 255: how far two versions of a decoder or resizer may differ in one pixel.
 
 
@@ -50,9 +48,16 @@ class Content(NamedTuple):
 
 
 def source_contents(request: Request, samples: Samples, recipe: Recipe, are_new: bool) -> Iterator[Content | Skip]:
-    """Each sample's content under a recipe, or why it has none."""
+    """Each sample's content under a recipe, or why it has none. New samples must also fit the container."""
     settings, container = request.settings._replace(skip=True), request.options.job.format if are_new else None
-    tasks = (_ContentTask(samples.take(run), settings, recipe, container) for run in _runs(request, samples))
+
+    def describe(sample: SourceSample, row: int, name: str, origin: str) -> Content:
+        with closing(recipe.prepare(sample, row, name, origin, tempfile.TemporaryFile)) as record:
+            if container:
+                discarding_writer(container, recipe.fields).add(record)
+            return _content_of(record, recipe.fields)
+
+    tasks = (MapTask(samples.take(run), settings, describe) for run in request.share_out(len(samples), _AT_ONCE))
     return (content for contents in request.run(tasks) for content in contents)
 
 
@@ -71,14 +76,9 @@ def differing_fields(
     settings = request.settings._replace(skip=True)
     tasks = (
         _CompareTask(samples.take(run), settings, dataset, records[run], allow_rounding)
-        for run in _runs(request, samples)
+        for run in request.share_out(len(samples), _AT_ONCE)
     )
     return (names for found in request.run(tasks) for names in found)
-
-
-def _runs(request: Request, samples: Samples) -> list[Int64s]:
-    count = max(4 * request.executor.cores, math.ceil(len(samples) / _AT_ONCE))
-    return np.array_split(np.arange(len(samples)), min(count, len(samples)) if len(samples) > _FEWEST_SHARED_OUT else 1)
 
 
 def _content_of(sample: Entry | Record, fields: Sequence[Field]) -> Content:
@@ -94,24 +94,6 @@ def _content_of(sample: Entry | Record, fields: Sequence[Field]) -> Content:
             described[field.name] = repr(exact)
     images = (sample.measures[field.name] for field in fields if field.is_image and field.name in sample.measures)
     return Content(described, next((measures.moments for measures in images), None))
-
-
-@dataclass
-class _ContentTask(SampleTask[list[Content | Skip]]):
-    """Encodes samples as a shard would, and keeps only their content."""
-
-    recipe: Recipe
-    container: str | None
-    """For new samples, the container that must be able to hold them."""
-
-    def __call__(self, state: TaskState) -> list[Content | Skip]:
-        return list(load_samples(self, self._describe, state))
-
-    def _describe(self, sample: SourceSample, row: int, name: str, origin: str) -> Content:
-        with closing(self.recipe.prepare(sample, row, name, origin, tempfile.TemporaryFile)) as record:
-            if self.container:
-                discarding_writer(self.container, self.recipe.fields).add(record)
-            return _content_of(record, self.recipe.fields)
 
 
 @dataclass

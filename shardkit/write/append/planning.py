@@ -7,11 +7,12 @@ from functools import cache, partial
 import numpy as np
 
 from shardkit.errors import DataError, UsageError
+from shardkit.read.stored import StoredDataset
 from shardkit.storage.ranges import Int64s
 from shardkit.text import some
 from shardkit.write.append.identity import find_new
 from shardkit.write.append.pairing import Pairing
-from shardkit.write.plan import DatasetPlan, Plan, index_names
+from shardkit.write.plan import DatasetPlan, Plan
 from shardkit.write.planner import new_plan, plan_dataset, recipe_for
 from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.request import Request
@@ -44,9 +45,7 @@ def plan_append(request: Request) -> Plan | None:
     for name, manifest in out.datasets.items():  # Every split learns of a new class, and of a new split.
         if name not in new and (len(classes or ()) > len(manifest.classes or ()) or new.keys() - out.datasets.keys()):
             datasets.append(DatasetPlan(name, 0, 0, manifest.recipe, 0, 0, {}, [], []))
-    touched = {dataset.split for dataset in datasets} & out.datasets.keys()
-    replaced = {name: index_names(out.datasets[name]) for name in sorted(touched)}
-    return replace(new_plan(request, datasets), replaced=replaced)
+    return new_plan(request, datasets)
 
 
 def refuse_missing_share(request: Request, growing: Iterable[str]) -> None:
@@ -68,14 +67,18 @@ def _recipe_of(request: Request, split: str) -> Recipe:
     return recipe_for(request, request.listing.splits[split], Recipe.from_json(next(iter(datasets.values())).recipe))
 
 
+def first_free_row(dataset: StoredDataset) -> int:
+    """The row after all that the dataset has stored or skipped."""
+    last = dataset.select(slice(-1, None)).rows.tolist()
+    return 1 + max([-1, *last, *(entry["row"] for entry in dataset.manifest.skipped)])
+
+
 def _rows_of_new(request: Request, pairing: Pairing, new: dict[str, Int64s]) -> dict[str, Int64s]:
     """The rows that new samples get: their own, if those follow all stored ones. Drawn splits share their rows."""
     found: dict[str, Int64s] = {}
     for group in [list(new)] if request.draws_splits else [[name] for name in new]:
         datasets = [pairing.datasets[name] for name in request.out.datasets if request.draws_splits or name in group]
-        used = [int(np.max(dataset.rows)) for dataset in datasets if len(dataset)]
-        used += [entry["row"] for dataset in datasets for entry in dataset.manifest.skipped]
-        first_free = max(used, default=-1) + 1
+        first_free = max(map(first_free_row, datasets), default=0)
         rows = {name: request.listing.splits[name].rows[new[name]] for name in group}
         together = np.sort(np.concatenate(list(rows.values())))
         if together[0] < first_free:

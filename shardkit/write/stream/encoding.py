@@ -22,7 +22,7 @@ from shardkit.write.plan import DEFAULT_SHARD_SIZE, MOST_SAMPLES_BY_DEFAULT, Pla
 from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.request import Request
 from shardkit.write.shard import Omissions, OpenShard, new_shard
-from shardkit.write.stream.items import Item, ItemTask, Run
+from shardkit.write.stream.items import Item, Run, task_of
 from shardkit.write.tasks import Skip
 
 THREAD_NAME = "shardkit-writer"
@@ -178,7 +178,7 @@ class Encoder:
         return list(self._records(run.items))
 
     def _records(self, items: list[Item]) -> list[Record | Skip]:
-        task = ItemTask.of(items, self._settings, self._record)
+        task = task_of(items, self._settings, self._record)
         records = task(self._state)
         self._omissions.truncated += task.truncated()
         return records

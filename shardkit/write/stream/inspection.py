@@ -20,7 +20,7 @@ from shardkit.write.recipe.infer import infer_recipe
 from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.recipe.values import Pixels, describe
 from shardkit.write.request import Request
-from shardkit.write.stream.items import Item, ItemTask
+from shardkit.write.stream.items import Item, task_of
 from shardkit.write.tasks import Skip
 
 _PROBES = 16
@@ -63,7 +63,7 @@ class Inspector:
 
     def probe(self, item: Item) -> Skip | None:
         """Hold one of the first samples, unless it is to be skipped."""
-        [result] = ItemTask.of([item], self._request.settings, self._tried)(TaskState())
+        [result] = task_of([item], self._request.settings, self._tried)(TaskState())
         if isinstance(result, Skip):
             return result
         self._probes.append((item, result))
@@ -120,7 +120,7 @@ class Inspector:
         except BadSampleError as error:
             if not self._request.settings.skip:
                 raise
-            return item.skip_for(error)
+            return Skip.of(error, item.origin)
         self._last_outline = outline if {np.ndarray, int, float, str}.issuperset(map(type, sample.values())) else None
         return None
 

@@ -10,10 +10,9 @@ from typing import IO, Any, NamedTuple, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.parallel.executor import TaskState
 from shardkit.sources.columns import Column, Numbers, Values
 from shardkit.sources.samples import Ref, Samples, SourceSample
-from shardkit.write.tasks import LoadSettings, SampleTask, Skip, load_samples
+from shardkit.write.tasks import LoadSettings, MapTask, Work
 
 T = TypeVar("T")
 _MOST_RECORDS = 32  # In a run that is no block. Small files may decode to large images.
@@ -30,9 +29,6 @@ class Item(NamedTuple):
     sample: SourceSample
     size: int
     """Roughly, its bytes."""
-
-    def skip_for(self, error: Exception) -> Skip:
-        return Skip(str(error).removeprefix(f"{self.origin}: "))
 
 
 class Run:
@@ -133,18 +129,7 @@ def samples_of(items: Sequence[Item] | Spool, rows: Sequence[int]) -> Samples:
     return Samples(names, origins, {}, np.array(rows, np.int64), open_ended=(values, frozenset()))
 
 
-@dataclass
-class ItemTask(SampleTask[list[T | Skip]]):
-    """Transforms some items and works on each, with the errors and skips of any conversion."""
-
-    work: Callable[[SourceSample, int, str, str], T]
-
-    @classmethod
-    def of(
-        cls, items: Sequence[Item], settings: LoadSettings, work: Callable[[SourceSample, int, str, str], T]
-    ) -> "ItemTask[T]":
-        samples = samples_of(items, [item.row for item in items])
-        return cls(samples, settings, work, source_rows=np.array([item.number for item in items]))
-
-    def __call__(self, state: TaskState) -> list[T | Skip]:
-        return list(load_samples(self, self.work, state, threaded=False))
+def task_of(items: Sequence[Item], settings: LoadSettings, work: Work[T]) -> MapTask[T]:
+    """A task that transforms these items and works on each, with the errors and skips of any conversion."""
+    samples = samples_of(items, [item.row for item in items])
+    return MapTask(samples, settings, work, source_rows=np.array([item.number for item in items]))

@@ -13,9 +13,10 @@ from shardkit.parallel.backends import count_cores
 from shardkit.parallel.executor import InlineExecutor
 from shardkit.read.stored import StoredDataset
 from shardkit.text import counted
+from shardkit.write.append.planning import first_free_row
 from shardkit.write.destination import Destination
 from shardkit.write.job import write_index
-from shardkit.write.plan import DatasetPlan, Plan, index_names
+from shardkit.write.plan import DatasetPlan, Plan
 from shardkit.write.planner import measure_recipe, new_plan, nothing_to_write
 from shardkit.write.report import DatasetResult, Result, Status, result_of
 from shardkit.write.request import Request
@@ -43,7 +44,7 @@ class Session:
             self._make_way()
             stack.callback(self._clear_up)
             self._earlier = self._out.datasets[""] if request.appending else None
-            self.first_row = self._first_free_row()
+            self.first_row = first_free_row(StoredDataset(self._out.store, self._earlier)) if self._earlier else 0
             self._classes, self._inspector = Classes(request, classes, varying or ()), Inspector(request, varying)
             self.stack = stack.pop_all()
 
@@ -90,7 +91,6 @@ class Session:
         manifest = write_index(out.store, plan, plan.datasets[0], earlier)
         if not (manifest.samples or request.like):
             raise self._nothing_to_write()
-        manifest = replace(manifest, file_starts=earlier.file_starts if earlier else [])
         self._note_surprises(manifest, has_names)
         out.commit(plan, {"": manifest})
         out.close_plan()
@@ -120,12 +120,6 @@ class Session:
         out.refuse_other_data([""])
         if may_replace:
             request.note_leaving_splits()
-
-    def _first_free_row(self) -> int:
-        if self._earlier is None:
-            return 0
-        last = StoredDataset(self._out.store, self._earlier).select(slice(-1, None)).rows.tolist()
-        return 1 + max([-1, *last, *(entry["row"] for entry in self._earlier.skipped)])
 
     def _must_see_all(self) -> bool:
         """Whether nothing can be encoded before the stream has ended. If so, a notice says why."""
@@ -179,8 +173,7 @@ class Session:
         """Save a plan, by which the next run knows this one's files, and start encoding."""
         request, out, recipe = self._request, self._out, self._inspector.recipe
         assert recipe is not None
-        replaced = {"": index_names(self._earlier)} if self._earlier else out.own_files()
-        plan = replace(new_plan(request, [DatasetPlan("", 0, 0, recipe.to_json(), 0, 0, {})]), replaced=replaced)
+        plan = new_plan(request, [DatasetPlan("", 0, 0, recipe.to_json(), 0, 0, {})])
         out.begin(plan, request.notices)
         shards = Shards(request, plan, recipe, total)
         self._encoder = Encoder(request, recipe, self._inspector.check_shapes, shards, self.omissions)

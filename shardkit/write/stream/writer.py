@@ -17,6 +17,7 @@ from shardkit.write.stream.encoding import THREAD_NAME
 from shardkit.write.stream.intake import Intake
 from shardkit.write.stream.items import Item
 from shardkit.write.stream.session import Session
+from shardkit.write.tasks import Skip
 
 _SOURCE_OPTIONS = {"classes", "fields", "label", "seed", "max_sample_bytes", "max_fields", "max_json_depth"}
 _IN_THIS_PROCESS = "it is encoded on threads of this process. For several hosts, have each write a part"
@@ -115,7 +116,7 @@ class Writer:
             if not session.admit(item):
                 return None
         except Exception as error:
-            session.omissions.add(row, item.name, item.skip_for(error))
+            session.omissions.add(row, item.name, Skip.of(error, origin))
             return error
         session.put(item)
         return None
