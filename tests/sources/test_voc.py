@@ -101,6 +101,8 @@ FAULTS = {
     "has no name": voc_page(voc_object("")),
     "difficult is 'very'": voc_page(voc_object("cat", inner="<difficult>very</difficult>")),
     "inverted": voc_page(voc_object("cat", (12, 5, 3, 10))),
+    "[12.0, 5.0, 11.0, 10.0] is inverted": voc_page(voc_object("cat", (12, 5, 11, 10))),
+    "[3.0, 5.0, 12.0, 4.0] is inverted": voc_page(voc_object("cat", (3, 5, 12, 4))),
     "annotated as 80 wide": voc_page(size=(40, 80)),
 }
 
@@ -139,3 +141,8 @@ def test_a_copied_file_does_not_take_the_image_of_its_original(tmp_path, out):
         write(tmp_path / f"in/{name}.xml", voc_page(voc_object(name), filename="a.jpg"))
     assert "b.xml: a.xml, b.xml all lead to the image" in refusal(tmp_path / "in", out, annotations="voc")
     assert objects(converted(tmp_path / "in", out, annotations="voc", on_error="skip")) == {"a.jpg": [("a", *BOX)]}
+
+
+def test_a_box_of_one_pixel_is_kept(voc, out):
+    write(voc / "Annotations/b.xml", voc_page(voc_object("cat", (12, 5, 12, 5))))
+    assert list(objects(converted(voc, out, "val", annotations="voc")).values()) == [[("cat", 11, 4, 12, 5)]]

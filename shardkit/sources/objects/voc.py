@@ -60,23 +60,23 @@ class _Page(Annotation):
         for one in root.iter("object"):
             if not (name := _text(one, "name")):
                 raise BadValueError("an object has no name. Add it.")
-            left, top, right, bottom = (_number(one, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax"))
-            self.rows.append([_edge(left), _edge(top), right, bottom, *(_flag(one, tag) for tag in _FLAGS)])
+            corners = (_number(one, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax"))
+            self.rows.append([*corners, *(_flag(one, tag) for tag in _FLAGS)])
             self.names.append(name)
 
     def objects(self, size: Size) -> SourceSample:
         check_size(self.size, size)
         rows = np.reshape(self.rows, (-1, 4 + len(_FLAGS)))
+        first, last = rows[:, :2], rows[:, 2:4]
+        if inverted := rows[(last < first).any(axis=1), :4].tolist():  # Once shifted, it could pass for an empty box.
+            raise BadValueError(f"the bndbox {inverted[0]} is inverted: it ends before it begins. Correct it.")
+        # VOC counts pixels from 1, and a box includes its last. Other tools also write 0 for the image's edge.
+        edges = np.where(first >= 1, first - 1, np.minimum(first, 0))
         return {
-            "boxes": pixel_boxes(rows[:, :4]),
+            "boxes": pixel_boxes(np.hstack([edges, last])),
             "box_labels": np.array([self.labels[name] for name in self.names], np.int64),
             **{tag: rows[:, column].astype(np.uint8) for column, tag in enumerate(_FLAGS, 4)},
         }
-
-
-def _edge(first_pixel: float) -> float:
-    """VOC counts pixels from 1, and a box includes its last. Other tools also write 0 for the image's edge."""
-    return first_pixel - 1 if first_pixel >= 1 else min(first_pixel, 0)
 
 
 def _text(element: ElementTree.Element, tag: str) -> str:
