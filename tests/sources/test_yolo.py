@@ -186,3 +186,32 @@ def test_darknet_and_cvat_folders_give_splits(tmp_path, out, has_lists):
 def test_a_path_of_another_machine_does_not_lead_to_another_split(root, out):
     config = write(root / "data.yaml", f"train: images/train\nval: /content/valid/images\n{NAMES}")
     assert "found no images for val" in refusal(config, out)
+
+
+@pytest.mark.parametrize(
+    ("rest", "shape"),
+    [
+        ("0.25 0.5 0.25 0.3 0.2 0.4 1 0 0 0", [2, 3]),
+        ("0.25 0.5 0.25 0.3 0.2 0.4 0.3 0.6 0 0", [3, 2]),
+        ("0.125 0.35 0.375 0.35 0.375 0.65 0.125 0.65", None),
+        ("0.6 0.6 0.65 0.62 0.63 0.67 0.58 0.65", None),
+        ("0.25 0.5 0.25 0.3", None),
+    ],
+)
+def test_pose_rows_without_kpt_shape_get_a_notice(root, out, rest, shape):
+    for name in ("train/a", "val/b"):
+        write(root / f"labels/{name}.txt", f"0 {rest}\n")
+    message = " ".join(said(root / "data.yaml", out).split())
+    assert f"kpt_shape: {shape}" in message if shape else "kpt_shape" not in message
+
+
+@pytest.mark.parametrize("folder", ["labels/train/night", "images/train/night"])
+@pytest.mark.parametrize("has_yaml", [True, False])
+def test_label_files_in_a_folder_without_images_are_named(root, out, folder, has_yaml):
+    write(root / folder / "gone.txt", LINE)
+    write(root / "images/train/notes/README.txt", "Taken in 2020.")
+    if not has_yaml:
+        (root / "data.yaml").unlink()
+    message = " ".join(said(root, out, "--annotations", "yolo", "--classes", "cat,dog").split())
+    assert "1 label file with no image" in message and f"{folder}/gone.txt" in message
+    check(out)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -16,6 +17,7 @@ from shardkit.sources.columns import BadValueError
 from shardkit.sources.files import base_name, stem, suffix
 from shardkit.sources.kinds import Kinds
 from shardkit.sources.labels import told_apart
+from shardkit.sources.layout.splits import SPLIT_NAMES
 from shardkit.sources.objects.annotated import (
     Annotation,
     Entry,
@@ -37,7 +39,6 @@ from shardkit.storage.store import Tree
 from shardkit.text import counted, some
 
 YAML_SUFFIXES = (".yaml", ".yml")
-_SPLITS = ("train", "val", "valid", "validation", "test")
 _CLASS_LIST = re.compile(r"(.*/)?(_?classes\.txt|_darknet\.labels|[^/]+\.names)", re.I)
 _LARGEST_SHARE = 2  # Coordinates are shares of the image's sides. Any above this must be pixels.
 _VISIBLE = 2
@@ -119,6 +120,24 @@ def _keypoints(points: NDArray[np.float64], scale: NDArray[Any]) -> NDArray[np.f
     return np.column_stack([np.where(visibility[:, None] > 0, points[:, :2] * scale, 0), visibility])
 
 
+def _likely_keypoint_shape(paths: Sequence[str]) -> list[int] | None:
+    """The kpt_shape that a few of these label files seem to have. Read without one, their rows pass for polygons."""
+    # Rows of several lengths are no poses, and faults are reported when the samples are loaded.
+    with suppress(DataError, OSError, ValueError), np.errstate(all="ignore"):
+        lines = (line for path in paths[:: 1 + len(paths) // _FILES_TRIED] for _, line in text_lines(path))
+        rows = np.array([line.split() for line in lines], np.float64, ndmin=2)
+        centres, sides, rest = rows[:, None, 1:3], rows[:, None, 3:5], rows[:, 5:]
+        if rest.size and rest.shape[1] % 3 == 0 and np.isin(rest[:, 2::3], (0, 1, _VISIBLE)).all():
+            return [rest.shape[1] // 3, 3]
+        # Keypoints stay in the box of their row and span much of it. Those that are missing are 0 or below.
+        points = np.ma.masked_less_equal(rest.reshape(len(rows), -1, 2), 0)
+        is_inside = (abs(points - centres) <= 0.55 * sides).all(axis=(1, 2))
+        is_spread = (points.ptp(axis=1, keepdims=True) >= 0.4 * sides).any(axis=(1, 2))
+        if np.ma.filled(is_inside & is_spread, False).mean() > 0.5:
+            return [points.shape[1], 2]
+    return None
+
+
 def read_yaml(path: str) -> dict[str, Any]:
     """The members that have a value. All scalars stay text, so that the class `no` does not become False."""
     import yaml
@@ -147,14 +166,14 @@ def list_yaml(listing: Listing, path: str, options: SourceOptions, kinds: Kinds)
     """Add the splits that a data.yaml names."""
     listing.digest.add_file(path)
     config = read_yaml(path)
-    if not (config.keys() & set(_SPLITS) and config.keys() & {"names", "nc"}):
+    if not (config.keys() & set(SPLIT_NAMES) and config.keys() & {"names", "nc"}):
         raise DataError(f"{path}: it is not YOLO's data.yaml, which has names and train or val. Give that file.")
     reader, splits = _Reader(listing, _names_in(config, path, options), options, kinds), dict[str, list[Entry]]()
     if shape := config.get("kpt_shape"):
         if not (match := re.fullmatch(r"([1-9][0-9]{0,3}) ([23])", " ".join(map(str, shape)))):
             raise DataError(f"{path}: kpt_shape is {shape}. Give the number of points, and 2 or 3, as in [17, 3].")
         reader.reading.keypoint_shape = int(match[1]), int(match[2])
-    for split in filter(config.__contains__, _SPLITS):
+    for split in filter(config.__contains__, SPLIT_NAMES):
         for typed in map(str, config[split] if isinstance(config[split], list) else [config[split]]):
             places = list(_places(typed, str(config.get("path", "")), files.parent(path), options.root))
             if found := next((place for place in places if files.exists(files.join(*place))), None):
@@ -182,7 +201,7 @@ def list_yolo(listing: Listing, tree: Tree, options: SourceOptions, kinds: Kinds
     if not (names := next(iter(lists), None) or options.classes):
         raise UsageError(f"{tree.root}: it has no data.yaml or classes.txt. Name the classes in order with --classes.")
     reader = _Reader(listing, dict(enumerate(names)), options, kinds)
-    texts = [name for name in tree.names if suffix(name) == ".txt" and stem(base_name(name)) in _SPLITS]
+    texts = [name for name in tree.names if suffix(name) == ".txt" and stem(base_name(name)) in SPLIT_NAMES]
     splits = {stem(base_name(name)): name for name in texts if not has_labels(tree.root, [name])}
     if "train" in splits and len(splits) == len(texts):  # Darknet's lists of images.
         return reader.finish({split: reader.entries_at(tree.root, name) for split, name in splits.items()})
@@ -250,9 +269,13 @@ class _Reader:
         path = files.join(base, name) if name else base
         if not files.is_folder(path):
             return self._listed(base, path)
-        names = [one for one in files.walk(base, [name]).names if self._kinds.of(one) is self._kinds["image"]]
-        entries = [self._entry(one, files.join(base, one)) for one in names]
-        self._report_strays(entries)
+        names = files.walk(base, [name]).names
+        images = [one for one in names if self._kinds.of(one) is self._kinds["image"]]
+        entries = [self._entry(one, files.join(base, one)) for one in images]
+        texts = [files.join(base, one) for one in names if suffix(one) == ".txt"]
+        if labels := next(filter(files.is_folder, _label_folders(path)[:-1]), None):
+            texts += [files.join(labels, one) for one in files.walk(labels).names if suffix(one) == ".txt"]
+        self._report_strays(entries, texts)
         return entries
 
     def _listed(self, base: str, path: str) -> list[Entry]:
@@ -272,8 +295,8 @@ class _Reader:
         return entries
 
     def _entry(self, name: str, image: str) -> Entry:
-        key = stem(base_name(image))
-        label = next(filter(None, (self._texts_in(folder).get(key) for folder in _label_folders(image))), None)
+        key, folders = stem(base_name(image)), _label_folders(files.parent(image))
+        label = next(filter(None, (self._texts_in(folder).get(key) for folder in folders)), None)
         return Entry(name, label or image, image, _Labels(label, self.reading))
 
     def _texts_in(self, folder: str) -> dict[str, str]:
@@ -284,13 +307,16 @@ class _Reader:
             self._texts[folder] = {stem(name): files.join(folder, name) for name in names}
         return self._texts[folder]
 
-    def _report_strays(self, entries: Sequence[Entry]) -> None:
+    def _report_strays(self, entries: Sequence[Entry], texts: Sequence[str]) -> None:
         """Name the label files that have no image. They are no error, since Ultralytics' trainer passes over them."""
         used = {entry.annotation.file for entry in entries if entry.annotation and entry.annotation.file}
-        images = {files.parent(entry.image): entry.image for entry in entries}.values()
-        folders = {*map(files.parent, used), *(folder for image in images for folder in _label_folders(image)[:-2])}
-        texts = (path for folder in folders for path in self._texts_in(folder).values())
-        if strays := sorted(path for path in texts if path not in used and not _CLASS_LIST.fullmatch(path)):
+        images = {files.parent(entry.image) for entry in entries}
+        folders = {*map(files.parent, used), *(folder for own in images for folder in _label_folders(own)[:-2])}
+        for folder in set(map(files.parent, texts)) - folders:  # With no image to go by, the content decides.
+            if has_labels(folder, [f"{key}.txt" for key in self._texts_in(folder)]):
+                folders.add(folder)
+        paths = (path for folder in folders for path in self._texts_in(folder).values())
+        if strays := sorted(path for path in paths if path not in used and not _CLASS_LIST.fullmatch(path)):
             self._listing.notices.append(
                 f"Left out {counted(len(strays), 'label file')} with no image: {some(strays)}."
             )
@@ -311,12 +337,18 @@ class _Reader:
                 f"{listing.where}: found no image with a label file. That of images/train/a.jpg must be "
                 "labels/train/a.txt, or lie beside it."
             )
+        annotations = (entry.annotation for entries in splits.values() for entry in entries)
+        paths = [annotation.file for annotation in annotations if annotation and annotation.file]
+        if not self.reading.keypoint_shape[0] and (shape := _likely_keypoint_shape(paths)):
+            listing.notices.append(
+                f"{listing.where}: its rows are read as polygons, but look like boxes with keypoints. If they are, "
+                f"the boxes will be wrong: put `kpt_shape: {shape}` in data.yaml."
+            )
         fields = [*["keypoints"] * bool(self.reading.keypoint_shape[0]), *["instances"] * self._options.instances]
         add_splits(listing, splits, fields, self._classes, self._options, self._kinds)
 
 
-def _label_folders(image: str) -> list[str]:
-    """Where an image's label file may be: where the last `images` of its path reads `labels`, or beside it."""
-    folder = files.parent(image)
+def _label_folders(folder: str) -> list[str]:
+    """Where the labels of a folder's images may be: where the last `images` of its path reads `labels`, or in it."""
     match = re.fullmatch(r"(.*/)(?:JPEG)?images([/?].*|)", folder, re.I)
     return [*(f"{match[1]}{name}{match[2]}" for name in ("labels", "Labels") if match), folder]
