@@ -118,6 +118,7 @@ def _apply_options(listing: Listing, options: SourceOptions, known: Sequence[str
     keys = split_keys(listing, options, renames)
     objects = ObjectFields(listing, options)
     choose_fields(listing, options)
+    labelled.report_unequal_steps(listing)
     objects.check_forms()
     listing.box_classes = objects.class_field()
     if listing.box_classes:

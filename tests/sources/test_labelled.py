@@ -213,3 +213,25 @@ def test_files_whose_maps_lie_differently_are_refused(tmp_path, change):
         listed(tmp_path)
     change(part).transpose("time", "lat", "lon").sortby("lat").to_netcdf(tmp_path / "2.nc")
     assert [each.tolist() for each in values(listed(tmp_path), "sst")] == [[[0, 1], [2, 3]]] * 2
+
+
+@pytest.mark.parametrize("form", ["files", "folders", "groups"])
+@pytest.mark.parametrize("order", [[0, 1, 2, 3, 4], [0, 1, 2, 4, 3]])
+def test_fields_that_are_paired_across_times_get_a_notice(tmp_path, form, order):
+    parts = {"a": era5_of_today("t2m"), "b": era5_of_today("tp").isel(valid_time=order)}
+    source, options = {}, {}
+    for cut, (name, part) in enumerate(parts.items(), 2):
+        source[name] = tmp_path / name
+        if form == "files":
+            part.to_netcdf(source[name])
+        elif form == "folders":
+            source[name].mkdir()
+            part.isel(valid_time=slice(cut)).to_netcdf(source[name] / "1.nc")
+            part.isel(valid_time=slice(cut, None)).to_netcdf(source[name] / "2.nc")
+        else:
+            part.to_netcdf(tmp_path / "both.nc", "w" if name == "a" else "a", group=name)
+    if form == "groups":
+        source, options = tmp_path / "both.nc", {"fields": "x=a/t2m,y=b/tp"}
+    notices = [text for text in listed(source, **options).notices if "paired by row" in text]
+    assert len(notices) == (order != sorted(order))
+    assert all(f"at {HOURS[3]} goes with" in text and f"at {HOURS[4]} (2 such rows)" in text for text in notices)

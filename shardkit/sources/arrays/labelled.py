@@ -9,6 +9,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import IO, Any
 
 import numpy as np
@@ -19,8 +20,9 @@ from shardkit.options import SourceOptions
 from shardkit.sources import files
 from shardkit.sources.arrays.groups import samples_by_split
 from shardkit.sources.arrays.rows import Rows, StoredArray, fitting_rows, native, reading
+from shardkit.sources.columns import Stacked
 from shardkit.sources.samples import Listing, Samples, SourceSample
-from shardkit.text import some
+from shardkit.text import counted, some
 
 NETCDF_SUFFIXES = (".nc", ".nc3", ".nc4", ".netcdf")
 _TIME_NAME = re.compile(r"(.*_)?(time|date)s?(_counter)?", re.IGNORECASE)
@@ -127,10 +129,15 @@ class _Variable(StoredArray):
         self.chunk_rows = fitting_rows(min(chunk * -(-least // chunk), self.shape[0]), self.row_bytes)
         self.axes: list[str] = []
         """The other dimensions in their order, each marked if its coordinate falls."""
+        self.steps: NDArray[Any] | None = None
+        """The time or other coordinate of each row. Only the listing needs them, so workers get none."""
         self.is_time = key[1] in (dimension, "time", "valid_time") and _holds_times(variable)
         meanings, ids = str(variable.attrs.get("flag_meanings", "")).split(), variable.attrs.get("flag_values", ())
         if meanings and np.array_equal(ids, range(len(meanings))):
             self.label_names = meanings
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "steps": None}
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         groups = self.opened(lambda: _open_groups(self._path))
@@ -151,6 +158,8 @@ def arrays_in(path: str, notices: list[str]) -> dict[str, StoredArray]:
             if not group.data_vars:
                 continue
             dimension = _sample_dimension(group)
+            with reading(path):
+                steps = _steps_in(group, dimension)
             for name, variable in group.variables.items():
                 if name in group.data_vars:
                     is_field = dimension in (_WHOLE_FILE, *variable.dims)
@@ -161,6 +170,7 @@ def arrays_in(path: str, notices: list[str]) -> dict[str, StoredArray]:
                     is_field = variable.dims == (dimension,)
                 if is_field:
                     arrays[prefix + name] = array = _Variable(path, token, (prefix, name), dimension, variable)
+                    array.steps = steps
                     array.axes = [
                         _directed(group, axis) for axis in variable.dims if axis not in (dimension, _VERSIONS)
                     ]
@@ -169,6 +179,14 @@ def arrays_in(path: str, notices: list[str]) -> dict[str, StoredArray]:
     if constant:
         notices.append(f"{path}: left out, for being the same in every sample: {some(constant)}.")
     return arrays
+
+
+def _steps_in(group: Any, dimension: str) -> NDArray[Any] | None:
+    """The values of the coordinate that tells the samples apart, if there is one."""
+    along = () if dimension == _WHOLE_FILE else (dimension,)
+    names = [name for name, each in group.coords.items() if each.dims == along and _holds_times(each)]
+    names = [dimension] if dimension in group.coords else names
+    return np.ravel(_values(group.variables[names[0]])).astype(object) if names else None
 
 
 def _directed(group: Any, axis: str) -> str:
@@ -209,6 +227,31 @@ def join_files(parts: Sequence[tuple[str, Samples]]) -> Samples:
                     f"{some(theirs)}. Make them alike with xarray's transpose() or sortby(), or convert them apart."
                 )
     return Samples.stack([first, *(samples for _, samples in others)])
+
+
+def report_unequal_steps(listing: Listing) -> None:
+    """Give a notice of fields that are paired by row though their times differ, which a forecast's target may mean."""
+    for samples in listing.splits.values():
+        known = [(name, steps) for name, ref in samples.fields.items() if (steps := _steps(ref.column)) is not None]
+        for (name, ours), (other, theirs) in pairwise(known):
+            if len(rows := np.flatnonzero(ours != theirs)):
+                listing.notices.append(
+                    f"{samples.origin(rows[0])}: fields are paired by row, so {name} at {ours[rows[0]]} goes with "
+                    f"{other} at {theirs[rows[0]]} ({counted(len(rows), 'such row')}). If that is wrong, make their "
+                    "coordinates alike with xarray's align()."
+                )
+                break
+
+
+def _steps(column: object) -> NDArray[Any] | None:
+    if isinstance(column, Stacked):
+        parts: list[Any] = list(map(_steps, column.columns))
+        if any(part is None for part in parts):
+            return None
+        return np.concatenate(parts)[np.cumsum([0, *map(len, parts)])[column.which] + column.inner]
+    if isinstance(column, Rows) and isinstance(column.array, _Variable) and column.array.steps is not None:
+        return column.array.steps[column.rows]
+    return None
 
 
 def _axes(column: object) -> list[str]:
