@@ -99,3 +99,11 @@ def test_the_classes_of_a_python_source_name_its_box_labels(tmp_path, labels, as
     scenes = Scenes([{"image": np.zeros((20, 20, 3), np.uint8), "boxes": [[2, 4, 12, 10]], "box_labels": labels}])
     dataset = converted(scenes, tmp_path, image="image", boxes="boxes", classes=None if as_attribute else "cat,dog")
     assert list(objects(dataset).values()) == DOG[1:]
+
+
+def test_a_member_that_is_respelled_still_follows_its_boxes(tmp_path):
+    cells = [[{"bbox": record["bbox"], "Label": record["category"]} for record in records] for records in ROWS]
+    source = parquet(tmp_path / "a.parquet", cells, [{"Label": LABEL}])
+    assert (
+        list(objects(converted(source, tmp_path / "out", boxes="bbox:xywh", crop=20), "label", "bbox").values()) == DOG
+    )

@@ -89,6 +89,7 @@ class Table:
         """Give some columns new names."""
         self.label_names = {names.get(n, n): ids for n, ids in self.label_names.items() if n in self.columns}
         self.columns = {names.get(name, name): cells for name, cells in self.columns.items()}
+        self.per_box = {names.get(name, name) for name in self.per_box}
         self.spellings = {names.get(name, name): texts for name, texts in self.spellings.items()}
 
 
