@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.pixels.normalize import with_nan
-from shardkit.pixels.resize import Box, resize_box
+from shardkit.pixels.resize import Box, resize_box, rounded
 
 Size = tuple[int, ...]
 """(H, W) or (D, H, W)."""
@@ -106,8 +106,8 @@ class ResolvedGeometry:
         if self.resized == self.source or self.interpolation == "nearest":
             return np.ma.MaskedArray(self.image(np.asarray(pixels), fill), self.mask(np.ma.getmaskarray(pixels)))
         floats = self.image(with_nan(pixels), fill)
-        gaps, limits = np.isnan(floats), np.iinfo(pixels.dtype)
-        whole = np.rint(np.where(gaps, 0, floats).astype(np.float64)).clip(limits.min, limits.max).astype(pixels.dtype)
+        gaps = np.isnan(floats)
+        whole = rounded(np.where(gaps, 0, floats).astype(np.float64), pixels.dtype)
         whole[gaps] = pixels.fill_value
         return np.ma.MaskedArray(whole, gaps)
 

@@ -66,12 +66,12 @@ def _resized(voxels: NDArray[Any], maps: Maps, interpolation: str, in_depth: boo
         across = _warped(voxels, _only(maps, [2], voxels), interpolation)
         return _warped(across, _only(maps, [1], across), interpolation)
     if voxels.dtype.kind != "f" or (known := np.isfinite(voxels)).all():
-        return _rounded(_resized_as_floats(voxels, maps, interpolation, in_depth), voxels.dtype)
+        return rounded(_resized_as_floats(voxels, maps, interpolation, in_depth), voxels.dtype)
     total = _resized_as_floats(np.where(known, voxels, 0), maps, interpolation, in_depth)
     share = _resized_as_floats(known.astype(total.dtype), maps, interpolation, in_depth)
     nearest = _warped(voxels, maps, "nearest")
     unknown = np.where(np.isinf(nearest), nearest, np.nan)
-    return np.where(share >= 0.5, _rounded(total / np.maximum(share, 0.5), voxels.dtype), unknown)
+    return np.where(share >= 0.5, rounded(total / np.maximum(share, 0.5), voxels.dtype), unknown)
 
 
 def _resized_as_floats(voxels: NDArray[Any], maps: Maps, interpolation: str, in_depth: bool) -> NDArray[Any]:
@@ -98,7 +98,8 @@ def _warped(voxels: NDArray[Any], maps: Maps, interpolation: str) -> NDArray[Any
     return result
 
 
-def _rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+def rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The nearest values that `dtype` holds."""
     if values.dtype == dtype:
         return values
     if dtype.kind == "f":

@@ -4,7 +4,7 @@ Every kind of source is listed as columns, which is why each option works on all
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -111,6 +111,26 @@ def groups_of(keys: Numbers) -> list[tuple[int, Numbers]]:
     order = np.argsort(keys, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
     return [(keys.item(indices[0]), indices) for indices in sorted(groups, key=itemgetter(0))]
+
+
+def gathered(keys: Numbers, read: Callable[[int, Numbers], NDArray[Any] | None]) -> NDArray[Any] | None:
+    """One block from `read(key, indices)` for each of `groups_of(keys)`. None if the parts are not of one type."""
+    block = None
+    for key, indices in groups_of(keys):
+        part = read(key, indices)
+        if part is None or len(indices) == len(keys):
+            return part
+        block = np.empty((len(keys), *part.shape[1:]), part.dtype) if block is None else block
+        if (part.dtype, part.shape[1:]) != (block.dtype, block.shape[1:]):
+            return None
+        block[indices] = part
+    return block
+
+
+def first_repeat(keys: Iterable[Hashable]) -> tuple[int, int] | None:
+    """The two indices of the first key that comes again, if any does."""
+    seen: dict[Hashable, int] = {}
+    return next(((seen[key], at) for at, key in enumerate(keys) if seen.setdefault(key, at) != at), None)
 
 
 def as_block(items: Sequence[Any]) -> NDArray[Any] | None:
@@ -285,14 +305,8 @@ class Stacked(Column):
         return None if None in sizes else max(filter(None, sizes), default=0)
 
     def block(self, numbers: slice) -> NDArray[Any] | None:
-        which, inner, block = self.which[numbers], self.inner[numbers], None
-        for number, members in groups_of(which):
-            part = self.columns[number].take(inner[members]).block(slice(None))
-            if part is None or (block is not None and (part.dtype, part.shape[1:]) != (block.dtype, block.shape[1:])):
-                return None
-            block = np.empty((len(which), *part.shape[1:]), part.dtype) if block is None else block
-            block[members] = part
-        return block
+        inner = self.inner[numbers]
+        return gathered(self.which[numbers], lambda which, at: self.columns[which].take(inner[at]).block(slice(None)))
 
     def close(self) -> None:
         for column in self.columns:

@@ -9,7 +9,7 @@ from shardkit.errors import DataError, UsageError
 from shardkit.options import SourceOptions
 from shardkit.sources import files
 from shardkit.sources.arrays.rows import Rows, chunk_numbers
-from shardkit.sources.columns import Numbers, Paths, Values, pick
+from shardkit.sources.columns import Numbers, Paths, Values, first_repeat, pick
 from shardkit.sources.kinds import Kinds, renamed
 from shardkit.sources.layout.matched import Matched, absorb, pattern_names
 from shardkit.sources.layout.partners import PARTNER_ENDING, SEPARATOR, pairing_keys, refuse_several_partners
@@ -205,15 +205,11 @@ def _share_folders(sides: Sides, parts: list[Samples], kinds: Kinds) -> list[Sam
 
 
 def _check_distinct(part: Samples, keys: Sequence[str]) -> None:
-    if len(set(keys)) == len(keys):
-        return
-    seen: dict[str, int] = {}
-    for number, key in enumerate(keys):
-        if seen.setdefault(key, number) != number:
-            raise DataError(
-                f"{part.origin(seen[key])} and {part.origin(number)} would have the same partner. "
-                "Remove or rename one of them, or give patterns whose {id} tells them apart."
-            )
+    if len(set(keys)) < len(keys) and (pair := first_repeat(keys)):
+        raise DataError(
+            f"{part.origin(pair[0])} and {part.origin(pair[1])} would have the same partner. "
+            "Remove or rename one of them, or give patterns whose {id} tells them apart."
+        )
 
 
 def _no_partner(origins: list[str], side: str) -> DataError:

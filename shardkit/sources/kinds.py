@@ -13,7 +13,6 @@ from shardkit.sources import files
 from shardkit.sources.columns import Paths, presence
 from shardkit.sources.files import stem, suffix
 from shardkit.sources.samples import ImageFile, Listing, Ref, Samples, SourceSample
-from shardkit.storage.store import Tree
 
 _FILES_TRIED = 16
 
@@ -55,8 +54,6 @@ class SourceKind:
     """Whether paths, as they were typed, are for `list_paths`. Without it their suffixes decide."""
     list_folder: Callable[[str, list[str], SourceOptions, "Kinds"], Listing] | None = None
     """Lists a folder from its files of this kind. Used only if no other kind finds samples or rows in the folder."""
-    list_metadata: Callable[[Tree, SourceOptions, "Kinds"], Listing | None] | None = None
-    """Lists a folder by the side files that describe its samples, if it has such."""
 
 
 class Kinds(dict[str, SourceKind]):

@@ -189,11 +189,8 @@ def assign_ids(
         if not (own := options.classes or known):
             return None
         _report_number_names(listing, own)
-    elif not is_text and options.classes and set(options.classes).isdisjoint(own or ()):
-        if len(options.classes) != len(own or ()):
-            raise UsageError(f"--classes gives {len(options.classes)} names for the classes {some(own or ())}.")
-        own = options.classes
-
+    elif not is_text:
+        own = own_or_renamed(own, options.classes)
     is_lazy = bool(own or options.classes) and any(column.is_costly for column in columns.values())
     if is_text and is_lazy:
         own = options.classes or own
@@ -212,6 +209,15 @@ def assign_ids(
     else:
         _replace_labels(listing, columns, {number: ids[name] for number, name in enumerate(own or ()) if name in ids})
     return None if plain else classes
+
+
+def own_or_renamed(own: Sequence[str] | None, given: Sequence[str] | None) -> Sequence[str] | None:
+    """The names of a source's ids: its `own`, unless --classes gives other names altogether."""
+    if not (own and given and set(given).isdisjoint(own)):
+        return own
+    if len(given) != len(own):
+        raise UsageError(f"--classes gives {len(given)} names for the classes {some(own)}.")
+    return given
 
 
 def _numbers_named(classes: Sequence[str]) -> dict[int, str]:

@@ -34,7 +34,6 @@ from shardkit.sources.tables.reading import TABLE_SUFFIXES, are_lists
 from shardkit.sources.video import frames as video
 from shardkit.storage.names import natural_key
 from shardkit.storage.remote.store import remembering_listings
-from shardkit.storage.store import Tree
 from shardkit.storage.urls import is_url, is_web, local_path
 from shardkit.text import some
 
@@ -66,7 +65,6 @@ KINDS = Kinds(
         list_paths=list_tables,
         claims_paths=are_lists,
         list_folder=list_table_folder,
-        list_metadata=list_metadata_folder,
     ),
     shards=SourceKind("shards", claims_paths=are_shards, list_paths=list_shards),
 )
@@ -220,7 +218,7 @@ def _find_paths(given: list[str], options: SourceOptions, kinds: Kinds, in_join:
     refuse_packed_shards(tree, kinds)
     tree.names = without_sidecars(tree.names, options)
     with advising_on_annotations(tree, options, is_whole=len(paths) == 1 and not in_join) as advice:
-        listing = None if in_join else _list_by_metadata(tree, options)
+        listing = None if in_join else list_metadata_folder(tree, options, KINDS)
         listing = listing or list_folder(tree, kind or main_kind(tree, options, kinds), options, kinds, in_join)
     listing.notices[:0] = advice
     listing.paths = [*paths, *filter(is_url, listing.paths)]
@@ -248,11 +246,6 @@ def _find_patterns(
     with listing_for(replace(caller(), keys=keys)):
         table = _find_paths(tables, SourceOptions(max_fields=options.max_fields), kinds, in_join)
     return add_table(listing, table)
-
-
-def _list_by_metadata(tree: Tree, options: SourceOptions) -> Listing | None:
-    listings = (kind.list_metadata(tree, options, KINDS) for kind in KINDS.values() if kind.list_metadata)
-    return next(filter(None, listings), None)
 
 
 def _expanded(path: str) -> list[str]:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from shardkit.errors import BadSampleError, DataError, ShardkitError, storage_error
 from shardkit.options import SourceOptions
 from shardkit.sources import files
-from shardkit.sources.columns import TEXT_BYTES, BadValueError, Column, Numbered, Numbers, as_block, groups_of
+from shardkit.sources.columns import TEXT_BYTES, BadValueError, Column, Numbered, Numbers, as_block, gathered
 from shardkit.sources.samples import Listing, Ref, Samples, row_numbers
 from shardkit.text import some
 
@@ -242,7 +242,7 @@ class Rows(Column):
         if self._block_rows == 1:
             return member(array.read(row, row + 1)[0], self.path)
         start = row - row % self._block_rows
-        value = _blocks.get(array, start, min(start + self._block_rows, array.shape[0]))[row - start]
+        value = self._cached(start)[row - start]
         if self._is_plain:
             return value.copy() if len(array.shape) > 1 else value
         value = member(value, self.path)
@@ -271,19 +271,13 @@ class Rows(Column):
             values = values[name]
         return native(values) if values.dtype.kind in "biufc" else as_block(list(map(native, values)))
 
-    def _read(self, rows: Numbers) -> NDArray[Any]:
-        array, size = self.array, self._block_rows
-        if size == 1:
-            return array.read_at(rows)
-        groups, parts = groups_of(rows - rows % size), []
-        for start, places in groups:
-            parts.append(_blocks.get(array, start, min(start + size, array.shape[0]))[rows[places] - start])
-        if len(parts) == 1:
-            return parts[0]
-        values = np.empty((len(rows), *parts[0].shape[1:]), parts[0].dtype)
-        for (_, places), part in zip(groups, parts, strict=True):
-            values[places] = part
-        return values
+    def _read(self, rows: Numbers) -> Any:
+        if self._block_rows == 1:
+            return self.array.read_at(rows)
+        return gathered(rows - rows % self._block_rows, lambda start, at: self._cached(start)[rows[at] - start])
+
+    def _cached(self, start: int) -> NDArray[Any]:
+        return _blocks.get(self.array, start, min(start + self._block_rows, self.array.shape[0]))
 
     def close(self) -> None:
         self.array.close()

@@ -1,6 +1,5 @@
 """Finds the samples that the rows of an attached table name."""
 
-from collections import Counter
 from collections.abc import Sequence
 from unicodedata import normalize
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from shardkit.errors import DataError, UsageError
 from shardkit.sources.attach.fields import Cells
-from shardkit.sources.columns import Numbers
+from shardkit.sources.columns import Numbers, first_repeat
 from shardkit.sources.samples import Listing
 from shardkit.sources.tables.types import Table, shown
 from shardkit.text import counted, some
@@ -60,8 +59,8 @@ def places_of(
         qualified = [own for split in listing.splits if known.get(own := f"{split}/{name}", _SHARED) != _SHARED]
         advice = f"Put the split first, as in {qualified[0]}" if qualified else "Attach an array, by position."
         raise DataError(f"{table.origin(row)}: {listing.where} has several samples named {shown(name)}. {advice}")
-    if repeated := [place for place, count in Counter(places.tolist()).items() if count > 1]:
-        first, second = np.flatnonzero(places == repeated[0])[:2].tolist()
+    if pair := first_repeat(places.tolist()):
+        first, second = pair
         raise DataError(
             f"{table.origin(second)}: the name {shown(names[second])} is repeated: {table.unit} "
             f"{table.numbers[first]} has it too. Keep one of the two."

@@ -17,7 +17,7 @@ import numpy as np
 from shardkit.errors import DataError, UsageError, redact
 from shardkit.options import SourceOptions
 from shardkit.sources import files
-from shardkit.sources.columns import BadValueError, Values
+from shardkit.sources.columns import BadValueError, Values, first_repeat
 from shardkit.sources.files import base_name, stem
 from shardkit.sources.kinds import Kinds
 from shardkit.sources.labels import told_apart
@@ -193,7 +193,10 @@ def list_coco(listing: Listing, paths: dict[str, str], options: SourceOptions, k
     splits = by_split(reader.entries, reader.splits, listing)
     add_splits(listing, splits, fields, list(reader.classes), options, kinds)
     for split, entries in splits.items():
-        _refuse_repeats(entries, len(paths))
+        # An image that two files describe would become two samples, each of which lacks the other's objects.
+        if len(paths) > 1 and (pair := first_repeat(entry.image or entry.origin for entry in entries)):
+            first, second = (entries[at].origin for at in pair)
+            raise DataError(f"{second} is also {first}. Give one file for each split.")
         ids = [reader.image_ids[entry.origin] for entry in entries]
         column = typed_column(ids) if len(set(map(type, ids))) == 1 else Values(list(map(str, ids)))
         listing.splits[split].fields["image_id"] = Ref(column)
@@ -214,14 +217,6 @@ def _is_coco(file: _File) -> bool:
     """Whether there are records of images, and of annotations or categories. Lists of anything else are a table's."""
     lists = file.images, file.annotations or file.categories
     return all(items and bytes(items[0]).startswith(b"{") for items in lists)
-
-
-def _refuse_repeats(entries: Sequence[Entry], file_count: int) -> None:
-    """An image that two files describe would become two samples, each of which lacks the other's objects."""
-    origins: dict[str, str] = {}
-    for entry in entries if file_count > 1 else ():
-        if entry.image and origins.setdefault(entry.image, entry.origin) != entry.origin:
-            raise DataError(f"{entry.origin} is also {origins[entry.image]}. Give one file for each split.")
 
 
 class _Reader:

@@ -12,10 +12,9 @@ from shardkit.formats.schema import Field, role_of
 from shardkit.options import SourceOptions
 from shardkit.options.parsers import FieldForm
 from shardkit.sources.columns import BadValueError, Values
-from shardkit.sources.labels import final_classes
+from shardkit.sources.labels import final_classes, own_or_renamed
 from shardkit.sources.layout.caller import caller
 from shardkit.sources.samples import Listing, Ref, Samples
-from shardkit.text import some
 
 _NO_CLASS = -1
 
@@ -94,11 +93,7 @@ class ObjectFields:
         own, given = self._names.get(field, self._plain_names), self._options.classes
         holders = [samples for samples in self._listing.splits.values() if field in samples.fields]
         texts = [] if own else _texts([samples.fields[field] for samples in holders])
-        if own and given and set(given).isdisjoint(own):
-            if len(given) != len(own):
-                raise UsageError(f"--classes gives {len(given)} names for the classes {some(own)}.")
-            own = given
-        if not (own := texts or own or given or known):
+        if not (own := texts or own_or_renamed(own, given) or given or known):
             return None
         classes = final_classes(self._listing, own, given, known, may_add)
         ids = {name: number for number, name in enumerate(classes)}

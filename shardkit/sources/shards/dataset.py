@@ -69,9 +69,7 @@ def _shards_read(selections: Sequence[Selection]) -> tuple[list[tuple[ShardSet, 
                 raise DamagedError(
                     f"{location.path}: the shard is missing. Restore it, or give the other shards by name."
                 )
-            shards.append(
-                (stored, ShardFile(location, size, info.checksum, False))
-            )  # Its real size, in case it is cut.
+            shards.append((stored, ShardFile(location, size, info.checksum, False)))  # Its real size: it may be cut.
         for field in stored.fields.values():
             if field.kind == "array" and not codec_of(field).decode_into:
                 raise DataError(f"{stored.path}: the field {field.name!r} has an unknown encoding. Upgrade shardkit.")

@@ -20,6 +20,7 @@ from shardkit.formats.container import Measures
 from shardkit.formats.scan.shards import open_shard
 from shardkit.formats.schema import Field
 from shardkit.kernels.gather import crc32c
+from shardkit.pixels.resize import rounded
 from shardkit.sources.samples import ImageFile, Video
 from shardkit.sources.shards.paths import Location
 from shardkit.storage.ranges import Ranges, ReadHints
@@ -163,10 +164,7 @@ def before_normalization(field: Field, array: NDArray[Any], whole_type: str | No
     if not field.is_normalized or (how := field.normalization) is None:
         return array
     values = (array * np.array(how.std) + np.array(how.mean)) * (how.high - how.low) + how.low
-    if whole_type:
-        limits = np.iinfo(whole_type)
-        return np.rint(values).clip(limits.min, limits.max).astype(whole_type)
-    return values.astype(np.result_type(array, np.float32))
+    return rounded(values, np.dtype(whole_type)) if whole_type else values.astype(np.result_type(array, np.float32))
 
 
 class _StoredVideo(Video):
