@@ -16,6 +16,7 @@ from shardkit.loader.prefetch import leave_if_exiting
 from shardkit.loader.processes.parent import ProcessJobs, Workers
 from shardkit.read.permutation import derive_key
 from shardkit.text import format_size
+from shardkit.transforms.base import telling
 from shardkit.transforms.mixing import CURRENT_BATCH, BatchFacts
 
 BatchTransform = Callable[[Batch, np.random.Generator], Any]
@@ -60,16 +61,14 @@ class BatchTransformer:
 
     def __call__(self, batch: Batch, fields: Mapping[str, Field], step: Step) -> Any:
         rng = np.random.default_rng(derive_key(self.seed, step.epoch, 4, step.slots.start, self.rank))
-        token = CURRENT_BATCH.set(BatchFacts(fields, self.classes, step.fillers > 0))
         try:
-            result = self.function(batch, rng)
+            with telling(CURRENT_BATCH, BatchFacts(fields, self.classes, step.fillers > 0)):
+                result = self.function(batch, rng)
         except ShardkitError:
             raise
         except Exception as error:
             where = f"the batch that begins with position {step.positions[0]}"
             raise LoaderError(f"batch_transform(batch, rng) raised {error!r} on {where}.") from error
-        finally:
-            CURRENT_BATCH.reset(token)
         if result is None:
             raise UsageError("batch_transform returned None. Return the batch, or whatever the loop is to get.")
         return result

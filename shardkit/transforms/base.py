@@ -3,10 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum
 from itertools import dropwhile, groupby
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from shardkit.transforms.plan import BYTES_AT_ONCE, TransformPlan
 
 Function = Callable[[Any, np.random.Generator], Mapping[str, Any]]
 Lengths = int | Sequence[int]
+_Value = TypeVar("_Value")
 
 
 class BuiltIn(ABC):
@@ -190,6 +193,16 @@ def _joined_into_runs(steps: Iterable[Function]) -> Iterator[Run | Function]:
     for is_built_in, group in groupby(_flattened(steps), _is_compiled):
         alike = list(group)
         yield from [Run(alike)] if is_built_in else alike
+
+
+@contextmanager
+def telling(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+    """A block in which the transforms that this thread runs, however deep in a user's function, find this value."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def as_python(argument: Any) -> Any:

@@ -1,6 +1,7 @@
 """`Views`, which makes several views of a sample from one read and one decode."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +14,12 @@ from shardkit.read.locator import ClipLengths
 from shardkit.read.sample import Sample
 from shardkit.transforms.base import Branching, Compose, Function, Run, as_run, segments
 from shardkit.transforms.layers import role_in, roles_in
+
+STAND_INS: ContextVar[dict[str, list[str]]] = ContextVar("stand_ins")
+"""Where Views, however deep in a user's function, tell a Loader what to batch in the samples that lack a `VIEW_FIELD`.
+
+For each such key, the first of the listed fields that the sample has.
+"""
 
 
 class Views(Branching):
@@ -39,33 +46,41 @@ class Views(Branching):
 
     def joined(self, sample: Mapping[str, Any], results: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """One sample from what each view has made of it."""
-        fields = getattr(sample, "fields", {})
-        roles = {**roles_in(sample), **{name: role_in(fields, name) for name in fields if name in sample}}
-        own = [name for name in sample if roles.get(name, NO_ROLE) is not NO_ROLE or _is_length(fields.get(name))]
-        lead = _lead([name for name, role in roles.items() if role.has_channels], list(sample))
-        values = {name: value for name, value in sample.items() if name not in own and any(name in r for r in results)}
-        described = {name: fields[name] for name in values if name in fields}
-        for view, result in zip(self.views, results, strict=True):
-            for name, value in result.items():
-                if name in own or name not in sample or value is not sample[name]:
-                    values[key := _new_name(view, name, lead, values)] = value
-                    if field := getattr(result, "fields", fields).get(name):
-                        described[key] = replace(field, name=key)
+        sources = dict(zip([None, *self.views], [sample, *results], strict=True))
+        fields, values, described = getattr(sample, "fields", {}), {}, {}
+        for key, (view, name) in self._sources(sample, results).items():
+            values[key] = sources[view][name]
+            if field := getattr(sources[view], "fields", fields).get(name):
+                described[key] = replace(field, name=key) if view else field
         return Sample(values, described, sample.origin) if isinstance(sample, Sample) else values
 
-    def shared_name(self, key: str) -> str:
-        """The field that a `VIEW_FIELD` stands for in the samples where that view has left it alone."""
-        return next((key.removeprefix(f"{view}_") for view in self.views if key.startswith(f"{view}_")), key)
-
     def renamed(self, fields: Mapping[str, Field]) -> dict[str, tuple[str, str]]:
-        """For each name that the views give to one of these fields, the view and the field's own name."""
-        own = [name for name, field in fields.items() if field.role or _is_length(field)]
-        lead = _lead([name for name in own if fields[name].is_image], list(fields))
-        names: dict[str, Any] = dict.fromkeys(fields.keys() - set(own))
-        for view in self.views:
-            for name in own:
-                names[_new_name(view, name, lead, names)] = view, name
-        return {key: source for key, source in names.items() if source}
+        """For each name that built-in views give to one of these fields, the view and the field's own name."""
+        sample = Sample(fields, fields)
+        sources = self._sources(sample, [sample] * len(self.views))
+        return {key: (view, name) for key, (view, name) in sources.items() if view}
+
+    def _sources(
+        self, sample: Mapping[str, Any], results: Sequence[Mapping[str, Any]]
+    ) -> dict[str, tuple[str | None, str]]:
+        """For each key of the joined sample, the view that gives it (None if it is shared), and its name there."""
+        fields, stand_ins = getattr(sample, "fields", {}), STAND_INS.get({})
+        roles = {**roles_in(sample), **{name: role_in(fields, name) for name in fields if name in sample}}
+        lead = _lead([name for name, role in roles.items() if role.has_channels], list(sample))
+        shared = [name for name in sample if roles.get(name, NO_ROLE) is NO_ROLE and not _is_length(fields.get(name))]
+        sources: dict[str, Any] = {name: (None, name) for name in shared if any(name in made for made in results)}
+        for view, result in zip(self.views, results, strict=True):
+            for name, value in result.items():
+                if name in shared and value is sample[name]:
+                    continue
+                key = view if name == lead else f"{view}_length" if name == f"{lead}_length" else f"{view}_{name}"
+                if key in sources:
+                    raise UsageError(f"The view {view!r} would replace the field {key!r}. Give the view another name.")
+                sources[key] = view, name
+                inner = stand_ins.get(name, [])  # Other Views may have made `name` in only some samples.
+                if others := [name] * (name in shared) + [f"{view}_{other}" for other in inner] + inner:
+                    stand_ins[key] = others
+        return sources
 
 
 def detached(sample: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,13 +111,6 @@ def _lead(images: list[str], names: list[str]) -> str:
             "Convert with --image FIELD to say which it is, and keep it in the Loader's fields=."
         )
     return "image" if "image" in images else images[0]
-
-
-def _new_name(view: str, name: str, lead: str, taken: Mapping[str, Any]) -> str:
-    key = view if name == lead else f"{view}_length" if name == f"{lead}_length" else f"{view}_{name}"
-    if key in taken:
-        raise UsageError(f"The view {view!r} would replace the field {key!r}. Give the view another name.")
-    return key
 
 
 def viewed_fields(transform: Function | None, fields: Mapping[str, Field]) -> Mapping[str, Field]:

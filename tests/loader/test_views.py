@@ -183,6 +183,46 @@ def test_a_field_that_a_view_changes_only_sometimes_is_right_in_every_sample(tmp
     assert (batch["steering"][:, 0].tolist(), batch["a_steering"][:, 0].tolist()) == ([1, 2, 3, 4], [1, -2, 3, -4])
 
 
+@pytest.fixture(scope="module")
+def drives(tmp_path_factory):
+    samples = [{"image": photo(0), "steering": n + 1.0} for n in range(4)]
+    return converted(tmp_path_factory.mktemp("drives") / "out", samples, image="image")
+
+
+def steer(rows, factor):
+    return lambda sample, rng: {**sample, "steering": sample["steering"] * factor} if sample.row in rows else sample
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda views: views,
+        lambda views: lambda sample, rng: views(sample, rng),
+        lambda views: lambda sample, rng: {**views(sample, rng)},
+        lambda views: RandomApply([views], p=1),
+    ],
+)
+def test_a_field_changed_only_sometimes_is_right_wherever_views_are_called(drives, wrap):
+    inner = Compose([steer({0, 1}, 10), Views(x=steer({1, 2}, -1))])
+    views = Views(a=steer({1, 3}, -1), a_b=steer({0}, 2), nested=inner)
+    (batch,) = Loader(drives, 4, transform=wrap(views))
+    assert {key: value.tolist() for key, value in batch.items() if "steering" in key} == {
+        "steering": [1, 2, 3, 4],
+        "a_steering": [1, -2, 3, -4],
+        "a_b_steering": [2, 2, 3, 4],
+        "nested_steering": [10, 20, 3, 4],
+        "nested_x_steering": [10, -20, -3, 4],
+    }
+
+
+def test_dropping_the_shared_value_of_a_field_changed_only_sometimes_is_refused(drives):
+    def drop(sample, rng):
+        return {key: value for key, value in sample.items() if key != "steering"}
+
+    with pytest.raises(UsageError, match="changes 'steering' in only some samples"):
+        list(Loader(drives, 4, transform=Compose([Views(a=steer({1}, -1)), drop])))
+
+
 def test_views_can_be_made_at_conversion(photos, tmp_path):
     made = converted(tmp_path, photos, transform=Views(small=CenterCrop(9), mirrored=RandomFlip(p=1)))
     assert made[3]["small"].shape == (9, 9, 3)

@@ -16,10 +16,11 @@ from shardkit.loader.building.transforming import Transformer
 from shardkit.loader.order import Step
 from shardkit.read.fetch import Fetcher
 from shardkit.read.read_plan import Reader, ReadPlan
+from shardkit.transforms.base import telling
 from shardkit.transforms.coordinates import moved_dtype
 from shardkit.transforms.layers import FieldShapes, Layer
 from shardkit.transforms.plan import DEPTH, TransformPlan
-from shardkit.transforms.strong.erasing import normalized_later
+from shardkit.transforms.strong.erasing import PENDING
 from shardkit.transforms.views import Program, as_program
 
 _ALIGNMENT = 64
@@ -39,7 +40,7 @@ def compiled_plan(stored: ReadPlan, steps: Sequence[Step], transformer: Transfor
         return None
     forms = {name: FieldShapes(field.numpy_dtype, stored.shapes(name)) for name, field in moving.items()}
     try:
-        with normalized_later(transformer.pending):
+        with telling(PENDING, transformer.pending):
             outputs = _outputs(program, forms, stored.fields, transformer.draws(steps))
     except UsageError:
         return None  # One by one, the error comes in its own batch's turn, after the good batches.

@@ -22,9 +22,9 @@ from shardkit.read.objects import roles_of, warn_if_out_of_step
 from shardkit.read.permutation import derive_key
 from shardkit.read.read_plan import ReadPlan
 from shardkit.read.sample import Sample
-from shardkit.transforms.base import Run, segments
-from shardkit.transforms.strong.erasing import Pending, normalized_later
-from shardkit.transforms.views import Views, detached, view_result
+from shardkit.transforms.base import Run, segments, telling
+from shardkit.transforms.strong.erasing import PENDING, Pending
+from shardkit.transforms.views import STAND_INS, Views, detached, view_result
 
 Transform = Callable[[Sample, np.random.Generator], Mapping[str, Any]]
 
@@ -59,6 +59,7 @@ class TransformedJob(BatchJob):
         self._samples: list[dict[str, Any]] = [{}] * plan.count
         self._fields = dict(plan.fields)
         self._pictures: dict[str, tuple[BatchArray, int]] = {}
+        self._stand_ins: dict[str, list[str]] = {}
         self._lock = threading.Lock()
         self._clips = [name for name in plan.fields if isinstance(plan.fields.get(f"{name}_length"), ClipLengths)]
         decoded = self._stored_bytes + 1
@@ -76,7 +77,7 @@ class TransformedJob(BatchJob):
     def _transform(self, first: int, stop: int) -> None:
         stored = self._plan.samples(self._fetcher, first, stop)
         roles = roles_of(self._plan.fields)
-        with normalized_later(self._transformer.pending):
+        with telling(PENDING, self._transformer.pending), telling(STAND_INS, self._stand_ins):
             samples = self._through(self._transformer.transform, stored, self._draws.part(first, stop), first)
             for number, result in enumerate(samples, first):
                 self._fetcher.clock.enter("convert")
@@ -168,10 +169,8 @@ class TransformedJob(BatchJob):
 
     def _assemble(self, rows: slice) -> Sample:
         batch, companions, held = Sample(fields=self._fields), {}, 0
-        views = next((step for step in segments(self._transformer.transform) if isinstance(step, Views)), None)
         for name in dict.fromkeys(name for sample in self._samples for name in sample):
-            shared = views.shared_name(name) if views else name
-            values = [sample.get(name if name in sample else shared) for sample in self._samples]
+            values = self._column(name)
             field = self._fields.get(name) or Field(name, "array")
             present = np.array([value is not None for value in values])
             if _is_listed(field, values):
@@ -199,6 +198,19 @@ class TransformedJob(BatchJob):
             self._add_companion(batch, name, values)
         self._transformer.growth = max(self._transformer.growth or 0, held / self._decoded_size)
         return batch
+
+    def _column(self, name: str) -> list[Any]:
+        """Each sample's value. Where a view has left a field alone, that is the shared one."""
+        if name not in self._stand_ins:
+            return [sample.get(name) for sample in self._samples]
+        others = self._stand_ins[name]
+        found = [[sample[key] for key in (name, *others) if key in sample] for sample in self._samples]
+        if not all(found) and not any(key in sample for sample in self._samples for key in others):
+            raise UsageError(
+                f"A view changes {others[-1]!r} in only some samples, and the others have neither it nor {name!r}. "
+                f"Keep {others[-1]!r} in the sample, or have the view always assign it a new value."
+            )
+        return [values[0] if values else None for values in found]
 
     def _rows(self, name: str, field: Field, values: list[Any]) -> Rows | None:
         """The values as a list of arrays, if that is how the loop gets them."""

@@ -1,7 +1,6 @@
 """Erasing a random rectangle, with a value that is given as the model will see it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
@@ -29,17 +28,7 @@ def _deferred(field: Field, dtype: np.dtype[Any], channels: int) -> Normalizatio
     return None if field.is_normalized else field.normalization
 
 
-_pending: ContextVar[Pending] = ContextVar("pending", default=_deferred)
-
-
-@contextmanager
-def normalized_later(pending: Pending) -> Iterator[None]:
-    """Tell the transforms that this thread runs, however deep in a user's function, what follows them."""
-    token = _pending.set(pending)
-    try:
-        yield
-    finally:
-        _pending.reset(token)
+PENDING: ContextVar[Pending] = ContextVar("pending", default=_deferred)
 
 
 @dataclass
@@ -96,7 +85,7 @@ class RandomErasing(BuiltIn):
         field, dtype, is_noise = layer.field, layer.dtype, self.value == "random"
         # A step that changed the type has taken the scale into its own hands.
         is_as_stored = field is not None and (dtype == field.numpy_dtype or dtype.kind == field.numpy_dtype.kind == "f")
-        later = _pending.get()(field, dtype, layer.channels) if field and is_as_stored else None
+        later = PENDING.get()(field, dtype, layer.channels) if field and is_as_stored else None
         if is_noise and later is None and dtype.kind == "u":
             values = np.floor(_shares() * (np.iinfo(dtype).max + 1.0))
         else:
