@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 
 import numpy as np
@@ -11,7 +12,7 @@ from shardkit.kernels.pixels.colour import CHANGES, JITTERS, STEP, colour, equal
 from shardkit.kernels.pixels.images import Images
 from shardkit.transforms.base import BuiltIn, check_probability, checked_range
 from shardkit.transforms.layers import Array, Layer
-from shardkit.transforms.plan import TransformPlan
+from shardkit.transforms.plan import Stage, TransformPlan
 
 Strength = float | tuple[float, float]
 _NOTHING = CHANGES.index("nothing")
@@ -84,29 +85,23 @@ def change_colours(plan: TransformPlan, changes: Array, amounts: Array) -> None:
     steps = np.empty(changes.shape, STEP)
     steps["change"], steps["amount"] = changes, amounts
     steps[~plan.chosen] = _NOTHING, 0
-    plan.add(_Colours(steps, plan.owner))
+    plan.add(Stage(partial(_recolour, steps, plan.owner)))
 
 
-@dataclass
-class _Colours:
-    steps: Array
-    owner: str
-    sizes: None = None
-
-    def run(self, layer: Layer, source: Images, rows: slice, target: Images) -> None:
-        # Each frame has its own mean, as in torchvision.
-        if layer.dtype == np.uint8 and layer.channels in (1, 3):
-            colour(source, self.steps[rows], target, by_frame=not layer.is_volume)
-            return
-        for at, steps in enumerate(self.steps[rows].tolist()):
-            pixels = source[at]
-            if steps and all(change == _NOTHING for change, _ in steps):
-                target[at][...] = pixels
-                continue
-            if pixels.dtype.kind == "f" and (np.abs(pixels - 0.5) > 0.5 + _OVERSHOOT).any():
-                raise _unscaled(self.owner, layer, f" from {np.nanmin(pixels)} to {np.nanmax(pixels)}")
-            for part in [slice(None)] if layer.is_volume else range(len(pixels)):
-                target[at][part] = _changed_as_floats(pixels[part], steps)
+def _recolour(all_steps: Array, owner: str, layer: Layer, source: Images, rows: slice, target: Images) -> None:
+    # Each frame has its own mean, as in torchvision.
+    if layer.dtype == np.uint8 and layer.channels in (1, 3):
+        colour(source, all_steps[rows], target, by_frame=not layer.is_volume)
+        return
+    for at, steps in enumerate(all_steps[rows].tolist()):
+        pixels = source[at]
+        if steps and all(change == _NOTHING for change, _ in steps):
+            target[at][...] = pixels
+            continue
+        if pixels.dtype.kind == "f" and (np.abs(pixels - 0.5) > 0.5 + _OVERSHOOT).any():
+            raise _unscaled(owner, layer, f" from {np.nanmin(pixels)} to {np.nanmax(pixels)}")
+        for part in [slice(None)] if layer.is_volume else range(len(pixels)):
+            target[at][part] = _changed_as_floats(pixels[part], steps)
 
 
 def _unscaled(owner: str, layer: Layer, values: str) -> UsageError:

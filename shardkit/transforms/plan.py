@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,14 +25,13 @@ BYTES_AT_ONCE = 16 << 20
 """Of pixels. A task is cut by what it stores and delivers, and its samples may be far larger on the way."""
 
 
-class Stage(Protocol):
+class Stage(NamedTuple):
     """One pass over the pixels."""
 
-    @property
-    def sizes(self) -> Int64s | None:
-        """Each sample's depth, height and width after it. None if it leaves pixels, and so masks, where they are."""
-
-    def run(self, layer: Layer, source: Images, rows: slice, target: Images) -> None: ...
+    run: Callable[[Layer, Images, slice, Images], None]
+    """Makes a layer's target images from its source images, which are those of some rows of the plan."""
+    sizes: Int64s | None = None
+    """Each sample's depth, height and width after it. None if it leaves pixels, and so masks, where they are."""
 
 
 @dataclass
@@ -58,21 +57,6 @@ class _Warp:
         warp_any(source, maps, target, interpolation, self.padding, fill, self.resizes_depth)
 
 
-@dataclass
-class _Affine:
-    """A map from each target's pixels back to its source's."""
-
-    matrices: Array
-    sizes: Int64s
-    interpolation: str
-    fill: Any
-    mask_fill: int
-
-    def run(self, layer: Layer, source: Images, rows: slice, target: Images) -> None:
-        interpolation = "nearest" if layer.is_mask else self.interpolation
-        affine(source, self.matrices[rows], target, interpolation, layer.fill(self.fill, self.mask_fill))
-
-
 class TransformPlan:
     """Each transform in turn draws its parameters for all samples, and says here what it does. No pixel is needed."""
 
@@ -89,7 +73,7 @@ class TransformPlan:
         """The points and boxes. Each step that moves pixels adds its map to them."""
         self.chosen = np.ones(len(self.sizes), bool)
         """The samples that the transform applies to. The methods below leave the others alone, and so must a stage."""
-        self._stages: list[Stage] = []
+        self._stages: list[Stage | _Warp] = []
         self._has_geometry = False
 
     # What transforms call.
@@ -194,16 +178,21 @@ class TransformPlan:
             return
         (a, b, x), (c, d, y) = np.where(moves, matrices.transpose(1, 2, 0), IDENTITY[..., None])
         inverses = np.array([[d, -b, b * y - d * x], [-c, a, c * x - a * y]]) / (a * d - b * c)
-        self.add(_Affine(inverses.transpose(2, 0, 1), self.sizes, interpolation, np.reshape(fill, -1), mask_fill))
+        inverses, fill = inverses.transpose(2, 0, 1), np.reshape(fill, -1)
+
+        def run(layer: Layer, source: Images, rows: slice, target: Images) -> None:
+            how = "nearest" if layer.is_mask else interpolation
+            affine(source, inverses[rows], target, how, layer.fill(fill, mask_fill))
 
         def move(pairs: Array, rows: ChosenSamples) -> Array:
             own = matrices[rows, None, None]
             moved = own[..., 0] * pairs[..., :1] + own[..., 1] * pairs[..., 1:] + own[..., 2]
             return np.where(moves[rows, None, None, None], moved, pairs)
 
+        self.add(Stage(run, self.sizes))
         self.coordinates.add(move, self.sizes)
 
-    def add(self, stage: Stage) -> None:
+    def add(self, stage: Stage | _Warp) -> None:
         self._stages.append(stage)
 
     def _warp(self, can_take: Callable[[_Warp], bool] = lambda last: True) -> _Warp:
@@ -215,7 +204,7 @@ class TransformPlan:
 
     # Carrying it out, for any of the samples.
 
-    def stages_of(self, layer: Layer) -> list[Stage]:
+    def stages_of(self, layer: Layer) -> list[Stage | _Warp]:
         return [stage for stage in self._stages if stage.sizes is not None or not layer.is_mask]
 
     def final_sizes(self, layer: Layer) -> Int64s:

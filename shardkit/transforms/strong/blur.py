@@ -8,10 +8,8 @@ import numpy as np
 
 from shardkit.errors import UsageError
 from shardkit.kernels.pixels.blur import blur
-from shardkit.kernels.pixels.images import Images
 from shardkit.transforms.base import BuiltIn, Lengths, as_python, checked_range
-from shardkit.transforms.layers import Array, Layer
-from shardkit.transforms.plan import TransformPlan
+from shardkit.transforms.plan import Stage, TransformPlan
 
 _WIDEST = 8191
 _NEGLIGIBLE = 2.0**-24
@@ -46,13 +44,5 @@ class GaussianBlur(BuiltIn):
             distances <= self._reaches[:, None]
         )
         weights[weights < _NEGLIGIBLE] = weights[~plan.chosen, :, 1:] = 0
-        plan.add(_Blur(weights / (2 * weights.sum(axis=-1, keepdims=True) - 1)))
-
-
-@dataclass
-class _Blur:
-    weights: Array
-    sizes: None = None
-
-    def run(self, layer: Layer, source: Images, rows: slice, target: Images) -> None:
-        blur(source, self.weights[rows], target)
+        weights /= 2 * weights.sum(axis=-1, keepdims=True) - 1
+        plan.add(Stage(lambda layer, source, rows, target: blur(source, weights[rows], target)))

@@ -12,11 +12,11 @@ import numpy as np
 from shardkit.errors import UsageError
 from shardkit.formats.schema import Field, Normalization
 from shardkit.kernels.pixels.erase import erase
-from shardkit.kernels.pixels.images import Images, rounded
+from shardkit.kernels.pixels.images import rounded
 from shardkit.storage.ranges import Int64s
 from shardkit.transforms.base import BuiltIn, as_python, check_probability, checked_range
 from shardkit.transforms.layers import Array, Layer
-from shardkit.transforms.plan import HEIGHT, TransformPlan
+from shardkit.transforms.plan import HEIGHT, Stage, TransformPlan
 
 Pending = Callable[[Field, np.dtype[Any], int], Normalization | None]
 """Gives the normalisation that is still to come for an image of this field, type and number of channels."""
@@ -62,7 +62,8 @@ class RandomErasing(BuiltIn):
                     f"RandomErasing cannot erase one rectangle from {images[0].name!r} and {layer.name!r}, which "
                     "differ in size. Give them one size when converting, or leave one out with fields=."
                 )
-        plan.add(_Erase(self._patches(plan), {layer.name: self._palette(layer) for layer in images}))
+        patches, palettes = self._patches(plan), {layer.name: self._palette(layer) for layer in images}
+        plan.add(Stage(lambda layer, source, rows, target: erase(source, patches[rows], target, palettes[layer.name])))
 
     def _patches(self, plan: TransformPlan) -> Int64s:
         patches = np.zeros((len(plan.sizes), 5), np.int64)
@@ -104,16 +105,6 @@ class RandomErasing(BuiltIn):
             )
             raise UsageError(f"RandomErasing cannot put value={self.value!r} into {layer.name!r}, of {dtype}. {advice}")
         return pixels
-
-
-@dataclass
-class _Erase:
-    patches: Int64s
-    palettes: dict[str, Array]
-    sizes: None = None
-
-    def run(self, layer: Layer, source: Images, rows: slice, target: Images) -> None:
-        erase(source, self.patches[rows], target, self.palettes[layer.name])
 
 
 def _shares() -> Array:
