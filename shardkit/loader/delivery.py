@@ -241,9 +241,13 @@ class BatchSource(Protocol):
 class Delivery:
     """What becomes of batches between the shards and the training loop. This base leaves them as they are stored."""
 
-    def __init__(self, pool: BufferPool | None = None, listed: set[str] | None = None) -> None:
+    def __init__(
+        self, pool: BufferPool | None = None, listed: set[str] | None = None, converter: Converter | None = None
+    ) -> None:
         self.pool, self.listed = pool or BufferPool(), listed
         """The arrays that are `Rows` in every batch, or None if those of different shapes are padded instead."""
+        self.converter = converter
+        """Decides each `conversion`. It can be sent to a worker process, which imports no framework."""
 
     def lists(self, name: str, shapes: Int64s) -> bool:
         """Whether a batch holds arrays of these shapes as `Rows`."""
@@ -254,11 +258,7 @@ class Delivery:
 
     def conversion(self, field: Field, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Conversion | None:
         """How a batch of this type and shape is converted as it is filled, while it is in the processor's cache."""
-        return converter(field, dtype, shape) if (converter := self.converter()) else None
-
-    def converter(self) -> Converter | None:
-        """What decides each `conversion`. It can be sent to a worker process, which imports no framework."""
-        return None
+        return self.converter(field, dtype, shape) if self.converter else None
 
     def finish(self, batch: Sample, converted: Mapping[str, Conversion]) -> Batch:
         """The batch in its final form, given which values were converted as they were filled. Runs in any thread."""
@@ -277,11 +277,7 @@ class ArrayDelivery(Delivery):
     """Delivers converted NumPy arrays with their channels last. A framework's subclass makes its tensors instead."""
 
     def __init__(self, conversions: Conversions, pool: BufferPool | None = None) -> None:
-        super().__init__(pool, conversions.listed)
-        self._conversions = conversions
-
-    def converter(self) -> Converter | None:
-        return self._conversions.of
+        super().__init__(pool, conversions.listed, conversions.of)
 
     def finish(self, batch: Sample, converted: Mapping[str, Conversion]) -> Batch:
         finishes = {name: partial(self._finished, field_of(batch, name), converted.get(name)) for name in batch}

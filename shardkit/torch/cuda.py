@@ -59,11 +59,9 @@ class Uploader(TensorDelivery, ABC):
 
     def __init__(self, conversions: Conversions, device: torch.device) -> None:
         super().__init__(conversions, device, BufferPool(self._allocate))
+        self._conversions, self.converter = conversions, None
         self._resident: dict[str, tuple[Field, torch.Tensor]] = {}
         """The fields that stay on the device. Each sample is a row of bytes, which torch can gather for every type."""
-
-    def converter(self) -> None:
-        return None
 
     def finish(self, batch: Sample, converted: Mapping[str, Conversion]) -> Batch:
         return batch

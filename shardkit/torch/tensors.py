@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardkit.formats.schema import Field
-from shardkit.loader.delivery import ArrayDelivery, Batch, Conversion, Conversions, Converter, channel_axis
+from shardkit.loader.delivery import ArrayDelivery, Batch, Conversion, Conversions, channel_axis
 from shardkit.storage.buffers import BufferPool
 
 
@@ -39,10 +39,7 @@ class TensorDelivery(ArrayDelivery):
 
     def __init__(self, conversions: Conversions, device: torch.device, pool: BufferPool | None = None) -> None:
         super().__init__(conversions, pool)
-        self.device = device
-
-    def converter(self) -> Converter | None:
-        return self._conversions.channels_first_of
+        self.device, self.converter = device, conversions.channels_first_of
 
     def hand_over(self, batch: Batch) -> Batch:
         if self.device.type == "cpu":

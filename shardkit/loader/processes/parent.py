@@ -124,7 +124,7 @@ class Workers:
     def begin(self, reading: ReadSettings, delivery: Delivery) -> None:
         """Start any that are missing, and give all the transform as it is now: it may change between epochs."""
         try:
-            packed = pack((reading, delivery.converter(), delivery.listed))
+            packed = pack((reading, delivery.listed, delivery.converter))
         except Exception as error:
             raise cannot_travel(error) from error
         while len(self.members) < self._count:

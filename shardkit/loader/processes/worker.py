@@ -15,7 +15,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from shardkit.errors import LoaderError, ShardkitError
-from shardkit.loader.delivery import Batch, Conversion, Converter, Delivery
+from shardkit.loader.delivery import Batch, Conversion, Delivery
 from shardkit.loader.order import Step
 from shardkit.loader.pipeline import ReadSettings
 from shardkit.loader.prefetch import run_alone
@@ -79,14 +79,7 @@ class _Filling(Delivery):
     """Converts as the parent's Delivery does while a batch is filled, and leaves the finish to that one."""
 
     pool: BlockPool
-
-    def __init__(self, converter: Converter | None, listed: set[str] | None = None) -> None:
-        super().__init__(BlockPool(), listed)
-        self._converter = converter
-        self.converted: Mapping[str, Conversion] = {}
-
-    def converter(self) -> Converter | None:
-        return self._converter
+    converted: Mapping[str, Conversion]
 
     def finish(self, batch: Sample, converted: Mapping[str, Conversion]) -> Batch:
         self.converted = converted
@@ -96,7 +89,7 @@ class _Filling(Delivery):
 class _Server:
     def __init__(self, channel: Channel, parent: int) -> None:
         self._channel, self._parent, self._globals = channel, parent, _Globals()
-        self._delivery, self._packed = _Filling(None), b""
+        self._delivery, self._packed = _Filling(BlockPool()), b""
         self._fetcher, self._clock = Fetcher(ReadHints()), StageTimer()  # Each pass replaces them.
         self._replying = threading.Lock()
         self._reported = 0.0
@@ -124,13 +117,13 @@ class _Server:
         self._fetcher.close()
         if packed != self._packed:  # Otherwise, whatever the transform has loaded so far is kept.
             try:
-                reading, converter, listed = pickle.loads(packed)
+                reading, listed, converter = pickle.loads(packed)
             except ShardkitError:
                 raise
             except Exception as error:
                 raise cannot_travel(error) from error
             self._reading: ReadSettings = reading
-            self._delivery = _Filling(converter, listed)
+            self._delivery = _Filling(BlockPool(), listed, converter)
             if resident is not None and isinstance(reading, ResidentReading):
                 reading.held.attach(resident, reading.dataset.locator.shard_sets)
             threadpool_limits(1)
