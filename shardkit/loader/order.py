@@ -28,7 +28,7 @@ _STORED_AHEAD_BYTES = 64_000_000
 
 def refuse_empty(dataset: Dataset) -> None:
     if not len(dataset):
-        raise UsageError(f"{dataset.locator.shard_sets[0].path}: the dataset, or this view of it, has no samples.")
+        raise UsageError(f"{dataset.locator.path}: the dataset, or this view of it, has no samples.")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, starmap
-from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -167,18 +167,18 @@ def make_resident(reading: ReadSettings, delivery: Delivery) -> ResidentReading:
         raise UsageError("Only on Linux can worker processes share resident data. Leave out resident= or processes=.")
     device = delivery if isinstance(delivery, Gatherer) and reading.transformer is None and not io.processes else None
     rows = {name: field for name, field in reading.fields.items() if device and _is_rows(dataset.locator, field)}
-    samples, pieces, on_device = _survey(reading, rows, device.free_bytes() if device else 0)
+    samples, pieces = _survey(reading, rows, device.free_bytes() if device else 0)
     with closing(Fetcher(replace(reading.fetcher().hints, mappings=None, read_ahead=0), io.checksums)) as fetcher:
         try:
             held = Held(pieces, is_shared=io.processes > 0)
-            for field in on_device.values():
+            for field in rows.values():
                 with closing(_in_threads(_row_reads(field, samples, fetcher), fetcher, io)) as runs:
                     cast(Gatherer, device).keep(field, sum(len(some.records) for some in samples), runs)
         except MemoryError as error:
             raise _no_room(dataset, "the memory that could be had") from error
         deque(_in_threads(_piece_reads(pieces, held, fetcher), fetcher, io), maxlen=0)
-    if on_device:
-        numbers = {name: Field(name, "number", "int64", inline=True) for name in on_device}
+    if rows:
+        numbers = {name: Field(name, "number", "int64", inline=True) for name in rows}
         with_rows = Dataset(_WithRows(dataset.locator, samples, list(numbers)))
         reading = replace(reading, dataset=with_rows, fields={**reading.fields, **numbers})
     return ResidentReading(**vars(reading), held=held)
@@ -187,6 +187,8 @@ def make_resident(reading: ReadSettings, delivery: Delivery) -> ResidentReading:
 def _is_rows(locator: Locator, field: Field) -> bool:
     """Whether a batch of this field is stored samples of one shape, with nothing to decode or pad."""
     if field.inline or field.kind != "array" or field.optional or not field.is_fixed or 0 in field.shape:
+        return False
+    if any(pool.has_windows for pool in locator.pools):  # Clips and patches are cut on the host.
         return False
     if any(field.name in some.new_ids for some in locator.locate(np.arange(0), Draw())):
         return False
@@ -198,18 +200,13 @@ def _row_bytes(field: Field) -> int:
     return math.prod(size or 0 for size in field.shape) * field.numpy_dtype.itemsize
 
 
-class _Survey(NamedTuple):
-    """All that a dataset or view can ask for, by stored dataset and in storage order."""
+def _survey(
+    reading: ReadSettings, on_device: dict[str, Field], device_room: int
+) -> tuple[list[Selection], list[Pieces]]:
+    """All samples that can be asked for, numbered through, and their pieces that stay on the host, in storage order.
 
-    samples: list[Selection]
-    """Their `numbers` count through all of them."""
-    pieces: list[Pieces]
-    """Of the fields that stay on the host."""
-    on_device: dict[str, Field]
-
-
-def _survey(reading: ReadSettings, on_device: dict[str, Field], device_room: int) -> _Survey:
-    """Look in the index alone, and no further than to the first sample that does not fit."""
+    It looks in the index alone, and no further than to the first sample that does not fit.
+    """
     locator = reading.dataset.locator
     on_host = [name for name, field in reading.fields.items() if not field.inline and name not in on_device]
     seen = {stored: np.zeros(len(stored), bool) for stored in locator.shard_sets}
@@ -217,8 +214,6 @@ def _survey(reading: ReadSettings, on_device: dict[str, Field], device_room: int
     host_room, on_host_bytes, on_device_bytes = _host_room(), 0, 0
     runs = ((pool, positions) for pool in locator.pools for positions in pool.runs(_PLANNED_AT_ONCE))
     for selection in (some for pool, positions in runs for some in pool.locate(positions, Draw())):
-        if selection.window is not None and on_device:  # Clips and patches are cut on the host.
-            return _survey(reading, {}, 0)
         stored, records = selection.stored, selection.flattened().records
         records = np.unique(records[~seen[stored][records]])
         seen[stored][records] = True
@@ -234,7 +229,7 @@ def _survey(reading: ReadSettings, on_device: dict[str, Field], device_room: int
     for stored, is_seen in seen.items():
         records = np.flatnonzero(is_seen)
         samples.append(Selection(stored, np.arange(first, first := first + len(records)), records))
-    return _Survey(samples, [_in_storage_order(*pair) for pair in found.items()], on_device)
+    return samples, [_in_storage_order(*pair) for pair in found.items()]
 
 
 def _whole(stored: ShardSet, records: Int64s, names: Iterable[str]) -> ReadPlan:
@@ -260,7 +255,7 @@ def _host_room() -> int:
 
 def _no_room(dataset: Dataset, room: str) -> UsageError:
     return UsageError(
-        f"{dataset.locator.shard_sets[0].path}: the samples cannot be resident, because they take more than {room}. "
+        f"{dataset.locator.path}: the samples cannot be resident, because they take more than {room}. "
         "Leave out resident=True, or keep less with fields= or select()."
     )
 

@@ -76,6 +76,8 @@ class Locator(ABC):
     """Whether a position holds another sample in each epoch."""
     is_shuffled = False
     """Whether the positions come in a seeded order that must be kept."""
+    has_windows = False
+    """Whether any sample is a clip or a patch."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -87,6 +89,11 @@ class Locator(ABC):
     @abstractmethod
     def shard_sets(self) -> Sequence["ShardSet"]:
         """The stored datasets that hold the samples."""
+
+    @cached_property
+    def path(self) -> str:
+        """What messages call it: the folder of its first stored dataset."""
+        return self.shard_sets[0].path
 
     @property
     def label_names(self) -> list[str] | None:

@@ -21,8 +21,7 @@ _MOST_SHUFFLED = 100_000  # Small samples cost more in bookkeeping than in bytes
 
 def open(path: str | os.PathLike[str]) -> Dataset:
     """Open a dataset. Only its manifest and the end of its index are read."""
-    store = open_store(path)
-    return StoredDataset(store, read_manifest(store))
+    return StoredDataset(open_store(path))
 
 
 def as_dataset(dataset: Dataset | str | os.PathLike[str]) -> Dataset:
@@ -59,7 +58,8 @@ class StoredDataset(Dataset):
 
     locator: ShardSet
 
-    def __init__(self, store: Store, manifest: Manifest) -> None:
+    def __init__(self, store: Store, manifest: Manifest | None = None) -> None:
+        manifest = manifest or read_manifest(store)
         super().__init__(shards := ShardSet(store, manifest))
         self.store, self.manifest, self.path, self.index = store, manifest, shards.path, shards.index
         self.shard_store, self.shard_sizes, self.shard_path = shards.shard_store, shards.shard_sizes, shards.shard_path

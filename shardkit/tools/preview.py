@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from shardkit.errors import DataError, UsageError, redact, whole_number
-from shardkit.formats.manifest import datasets_in, read_manifest
+from shardkit.formats.manifest import datasets_in
 from shardkit.read.stored import StoredDataset
 from shardkit.storage import open_store
 from shardkit.storage.urls import split_location
@@ -129,7 +129,7 @@ def preview(path: str | os.PathLike[str], out: str | os.PathLike[str], samples: 
         raise UsageError(f"{os.fspath(out)}: the sheet's name must end in .png or .jpg, as in -o sheet.png.")
     if samples is not None and whole_number("--samples", samples) > _MOST_SAMPLES:
         raise UsageError(f"--samples cannot be above {_MOST_SAMPLES}: the sheet would be too large to open.")
-    datasets = [StoredDataset(store, read_manifest(store)) for store in datasets_in(open_store(path)).values()]
+    datasets = [StoredDataset(store) for store in datasets_in(open_store(path)).values()]
     sections = [_section(dataset, samples, len(datasets)) for dataset in datasets]
     sheet = draw_sheet(sections)
     if kind == "JPEG" and max(sheet.size) > _LONGEST_JPEG_SIDE:

@@ -18,14 +18,18 @@ from shardkit.storage.ranges import Int64s
 from shardkit.text import some
 
 
+def identity_of(settings: str) -> str:
+    """Saved Loader states hold a view's identity, so the text of its settings must never change."""
+    return hashlib.sha256(settings.encode()).hexdigest()[:16]
+
+
 class View(Locator):
     """Samples taken from one parent. `settings` are all that tells this view from others of the same parent."""
 
     def __init__(self, parent: Locator, *settings: object) -> None:
         self._parent = parent
         self.fields, self.classes, self.sample_bytes = parent.fields, parent.classes, parent.sample_bytes
-        # Saved Loader states hold the identity, so the `repr` of a view's settings must never change.
-        self.identity = hashlib.sha256(repr((parent.identity, *settings)).encode()).hexdigest()[:16]
+        self.has_windows, self.identity = parent.has_windows, identity_of(repr((parent.identity, *settings)))
 
     @property
     def shard_sets(self) -> Sequence[ShardSet]:
@@ -90,7 +94,18 @@ def _some(keys: list[Any]) -> str:
     return some([repr(key) for key in keys])
 
 
-class Concatenation(Locator):
+class Joined(Locator):
+    """Samples taken from several parts."""
+
+    def __init__(self, parts: Sequence[Locator]) -> None:
+        self._parts, self.has_windows = parts, any(part.has_windows for part in parts)
+
+    @property
+    def shard_sets(self) -> list[ShardSet]:
+        return list(dict.fromkeys(stored for part in self._parts for stored in part.shard_sets))
+
+
+class Concatenation(Joined):
     """Several datasets end to end."""
 
     def __init__(self, parts: Sequence[Locator]) -> None:
@@ -101,19 +116,15 @@ class Concatenation(Locator):
                 raise _unlike(parts[0], part, "joined", "their classes", parts[0].classes, part.classes)
             if (ours := parts[0].label_names) and (theirs := part.label_names) and _is_reordered(ours, theirs):
                 raise _unlike(parts[0], part, "joined", "the columns of their labels", ours, theirs)
-        self._parts = parts
+        super().__init__(parts)
         self._starts = np.cumsum([0, *map(len, parts)])
         self.fields = united_fields(parts, [part.fields for part in parts], "joined")
         self.classes, self.is_drawn = parts[0].classes, any(part.is_drawn for part in parts)
         self.sample_bytes = max(1, sum(part.sample_bytes * len(part) for part in parts) // max(1, len(self)))
-        self.identity = hashlib.sha256(" ".join(part.identity for part in parts).encode()).hexdigest()[:16]
+        self.identity = identity_of(" ".join(part.identity for part in parts))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
-
-    @property
-    def shard_sets(self) -> list[ShardSet]:
-        return list({id(stored): stored for part in self._parts for stored in part.shard_sets}.values())
 
     @property
     def pools(self) -> list[Locator]:
@@ -171,8 +182,7 @@ def _differences(ours: Field, theirs: Field) -> Iterator[tuple[str, object, obje
 def _unlike(first: Locator, other: Locator, verb: str, what: str, ours: object, theirs: object) -> UsageError:
     advice = "the second with --like FIRST" if verb == "joined" else "both with the same options and constants"
     return UsageError(
-        f"{first.shard_sets[0].path} and {other.shard_sets[0].path} cannot be {verb}: {what} differ, {ours} "
-        f"against {theirs}. Convert {advice}."
+        f"{first.path} and {other.path} cannot be {verb}: {what} differ, {ours} against {theirs}. Convert {advice}."
     )
 
 

@@ -1,6 +1,5 @@
 """The view behind `mix()`, which draws from several datasets by weight."""
 
-import hashlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,10 +11,10 @@ from numpy.typing import NDArray
 
 from shardkit.errors import UsageError, whole_number
 from shardkit.formats.schema import Field, role_of
-from shardkit.read.locator import Locator, Selection, ShardSet
+from shardkit.read.locator import Locator, Selection
 from shardkit.read.permutation import Draw, derive_key, permute
 from shardkit.read.read_plan import inline_values, presence, renumbered
-from shardkit.read.views.base import united_fields
+from shardkit.read.views.base import Joined, identity_of, united_fields
 from shardkit.storage.ranges import Int64s
 from shardkit.text import some
 
@@ -24,7 +23,7 @@ _FINEST_SHARE = 10**9
 _MOST_SAMPLES = 2**63 // _FINEST_SHARE - 1
 
 
-class Mix(Locator):
+class Mix(Joined):
     """An endless sequence of samples, cut into epochs.
 
     The parts take turns, as evenly as their weights allow. Each goes through all of its samples in a seeded order (a
@@ -38,7 +37,7 @@ class Mix(Locator):
         self.classes = _united_classes(parts)
         self._class_ids = [_class_ids(part, self.classes) for part in parts]
         self.fields = united_fields(parts, _shared_fields(parts, self._class_ids, self.classes), "mixed")
-        self._parts = parts
+        super().__init__(parts)
         self._length = sum(map(len, parts)) if samples is None else whole_number("samples", samples)
         if self._length > _MOST_SAMPLES:
             raise UsageError(f"An epoch of a mix holds at most {_MOST_SAMPLES:,} samples. Lower samples=.")
@@ -50,14 +49,10 @@ class Mix(Locator):
         """For each part that is drawn from, its share of the turns that the parts before it leave."""
         self.sample_bytes = max(1, int(sum(s * part.sample_bytes for s, part in zip(shares, parts, strict=True))))
         settings = [part.identity for part in parts], list(map(str, self._shares.items())), self._length
-        self.identity = hashlib.sha256(repr(("Mix", *settings)).encode()).hexdigest()[:16]
+        self.identity = identity_of(repr(("Mix", *settings)))
 
     def __len__(self) -> int:
         return self._length
-
-    @property
-    def shard_sets(self) -> list[ShardSet]:
-        return list({id(stored): stored for part in self._parts for stored in part.shard_sets}.values())
 
     @property
     def pools(self) -> list[Locator]:
@@ -92,9 +87,8 @@ class Mix(Locator):
         for cycle, own in cycles.items():
             if not part.is_shuffled:
                 positions[own] = permute(positions[own], len(part), derive_key(seed, cycle, _CYCLES, number))
-        selections = part.locate(positions, Draw())
-        if not (cycles and (part.is_drawn or any(selection.window for selection in selections))):
-            yield from ((selection.numbers, selection) for selection in selections)
+        if not (cycles and (part.is_drawn or part.has_windows)):
+            yield from ((selection.numbers, selection) for selection in part.locate(positions, Draw()))
             return
         for cycle, own in cycles.items():  # Each cycle is an epoch of the part, with clips or patches of its own.
             offset = derive_key(draw.key if draw.keeps_samples else draw._replace(epoch=0).key, number)
@@ -120,10 +114,6 @@ class Mix(Locator):
         return replace(selection, extras={**selection.extras, label.name: new})
 
 
-def _where(part: Locator) -> str:
-    return part.shard_sets[0].path
-
-
 def _checked_shares(parts: Sequence[Locator], weights: Any) -> list[Fraction]:
     try:
         values = np.asarray(weights, np.float64)
@@ -136,7 +126,7 @@ def _checked_shares(parts: Sequence[Locator], weights: Any) -> list[Fraction]:
         )
     for part, weight in zip(parts, values, strict=True):
         if weight and not len(part):
-            raise UsageError(f"{_where(part)}: the dataset, or this view of it, has no samples to mix. Leave it out.")
+            raise UsageError(f"{part.path}: the dataset, or this view of it, has no samples to mix. Leave it out.")
     exact = list(map(Fraction, values.tolist()))
     return [weight / sum(exact) for weight in exact]
 
@@ -149,7 +139,7 @@ def _united_classes(parts: Sequence[Locator]) -> list[str] | None:
         for part in parts if is_shared else ():
             if not part.label_names or part.class_field != name:
                 raise UsageError(
-                    f"{_where(first)} and {_where(part)} cannot be mixed: classes are united by name, and the second "
+                    f"{first.path} and {part.path} cannot be mixed: classes are united by name, and the second "
                     f"has no names for its labels in {name!r}. Convert it with --classes NAME,NAME,..."
                 )
     return list(dict.fromkeys(name for part in named for name in part.label_names or ())) or None
@@ -174,7 +164,7 @@ def _shared_fields(
     """Each part's fields as the mix delivers them: those that all have, with labels for the united classes."""
     names = [name for name in parts[0].fields if all(name in part.fields for part in parts)]
     if not names:
-        held = "; ".join(f"{_where(part)} has {', '.join(part.fields)}" for part in parts)
+        held = "; ".join(f"{part.path} has {', '.join(part.fields)}" for part in parts)
         raise UsageError(f"The datasets have no field in common: {held}. Convert with --fields NEW=OLD to rename some.")
     if others := sorted({name for part in parts for name in part.fields} - set(names)):
         warnings.warn(f"The mix leaves out {some(list(map(repr, others)))}, which some datasets lack.", stacklevel=4)
@@ -182,7 +172,7 @@ def _shared_fields(
     for part, ids in zip(parts, class_ids, strict=True):
         if masks and ids is not None and (ids != np.arange(len(ids))).any():
             warnings.warn(
-                f"{_where(part)}: its classes have other ids in the mix, but {some(masks)} keeps its own. If those are "
+                f"{part.path}: its classes have other ids in the mix, but {some(masks)} keeps its own. If those are "
                 "class ids, renumber them in a transform at conversion.",
                 stacklevel=4,
             )
@@ -198,14 +188,14 @@ def _united_label(part: Locator, label: Field, classes: list[str]) -> Field:
     own = part.label_names or []
     if not (label.inline and (label.shape[-1] == len(own) if _is_vector(part) else label.numpy_dtype.kind in "biu")):
         raise UsageError(
-            f"{_where(part)}: its label, {label.describe()}, is neither a class id nor one value for each class, so it "
+            f"{part.path}: its label, {label.describe()}, is neither a class id nor one value for each class, so it "
             "cannot be mixed. Rename it with --fields NEW=label."
         )
     if not _is_vector(part):
         return replace(label, dtype="int64")
     if lacking := [name for name in classes if name not in own]:
         given = f"so the mix gives its samples {_unknown(label)} there"
-        warnings.warn(f"{_where(part)} has no label for {some(lacking)}, {given}.", stacklevel=5)
+        warnings.warn(f"{part.path} has no label for {some(lacking)}, {given}.", stacklevel=5)
     return replace(label, shape=(*label.shape[:-1], len(classes)))
 
 

@@ -27,7 +27,7 @@ class Windows(View):
 
     def __init__(self, parent: Locator, kind: str, cut: list[Field], size: tuple[int, ...], *settings: object) -> None:
         super().__init__(parent, kind, size, *settings)
-        self._size, self._lead = size, cut[0]
+        self._size, self._lead, self.has_windows = size, cut[0], True
         self._cut = frozenset(field.name for field in cut)
         resized = {field.name: replace(field, shape=size + field.shape[len(size) :]) for field in cut}
         self.fields = {**parent.fields, **resized}

@@ -15,7 +15,6 @@ import numpy as np
 from PIL import Image
 
 from shardkit.errors import BadSampleError, DataError, LoaderError, ShardkitError, import_extra
-from shardkit.formats.manifest import read_manifest
 from shardkit.loader.options import IOOptions
 from shardkit.options import PixelOptions
 from shardkit.parallel.system import usable_cores
@@ -94,8 +93,7 @@ def measure_source(
         began = perf_counter()
         result = convert(list(paths), folder, **options, only=names, on_error="skip", progress=False)
         convert_seconds = (perf_counter() - began) * samples / result.samples
-        store = open_store(result.paths[0])
-        part = StoredDataset(store, read_manifest(store))
+        part = StoredDataset(open_store(result.paths[0]))
         announce("the Loader on that part")
         runner, (_, part_cache) = Runner(), first_shards(part)
         setup = Setup(part, batch_size or default_batch_size(part), IOOptions())

@@ -15,7 +15,7 @@ import numpy as np
 
 from shardkit.errors import DataError
 from shardkit.formats.codecs import codec_of
-from shardkit.formats.manifest import WORK_FOLDER, datasets_in, read_manifest
+from shardkit.formats.manifest import WORK_FOLDER, datasets_in
 from shardkit.kernels.gather import crc32c
 from shardkit.loader.building.batches import can_batch
 from shardkit.loader.loader import Loader
@@ -136,7 +136,7 @@ def find_dataset(path: str) -> StoredDataset | None:
     """The dataset at a path, or its training split. None if there is something else."""
     store, *_ = datasets_in(open_store(path)).values()
     is_ours = store.size("") is None and (is_dataset(store) or WORK_FOLDER in store.entries())
-    return StoredDataset(store, read_manifest(store)) if is_ours else None
+    return StoredDataset(store) if is_ours else None
 
 
 def measure_dataset(
