@@ -190,8 +190,6 @@ def _is_rows(locator: Locator, field: Field) -> bool:
         return False
     if any(pool.has_windows for pool in locator.pools):  # Clips and patches are cut on the host.
         return False
-    if any(field.name in some.new_ids for some in locator.locate(np.arange(0), Draw())):
-        return False
     stored = [shard_set.fields[field.name] for shard_set in locator.shard_sets]
     return all(codec_of(own).is_verbatim and own.shape == field.shape for own in stored)
 

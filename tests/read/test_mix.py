@@ -165,6 +165,23 @@ def test_fields_that_some_lack_are_left_out_with_a_warning(parts, tmp_path):
     assert sorted(mixed[0]) == ["n", "x"]
 
 
+@pytest.mark.filterwarnings("ignore:A selection from a mix")
+@pytest.mark.parametrize("cut", [lambda view: view.patches(4), lambda view: view.windows(2)])
+@pytest.mark.parametrize("field", ["label", "box_labels"])
+def test_cutting_a_selection_keeps_the_united_classes(tmp_path, cut, field):
+    def pets(name, classes):
+        plain = {"image": np.zeros((4, 4, 3), np.uint8), "boxes": np.float32([[0, 0, 4, 4]])}
+        samples = [{**plain, field: i % 2 if field == "label" else np.array([i % 2])} for i in range(4)]
+        return written(tmp_path / name, samples, classes, image="image", axes="hwc", boxes="boxes")
+
+    mixed = mix([pets("a", ["cat", "dog"]), pets("b", ["eel", "cat"])], [0, 1], samples=4)
+    view = cut(mixed.select(np.argsort(mixed.rows)))
+    expected = [2, 0, 2, 0] if len(view) == 4 else [2, 0, 0, 2, 2, 0]
+    assert view.classes == ["cat", "dog", "eel"]
+    assert np.ravel([sample[field] for sample in view]).tolist() == expected
+    assert next(iter(Loader(view, 4)))[field].ravel().tolist() == expected
+
+
 def test_a_selection_keeps_its_samples_and_says_so(parts):
     mixed = mix(parts, [1, 1, 1])
     with pytest.warns(UserWarning, match=r"select\(\) before mix"):

@@ -83,10 +83,25 @@ class ConsecutiveRows(View):
         records, located = np.empty_like(wanted), list[Selection]()
         for part in parts:
             records.put(part.numbers, part.records)
+        extras = {name: self._stacked_extra(name, parts) for name in {name for part in parts for name in part.extras}}
         for part in parts:
             numbers = part.numbers[part.numbers % self._length == 0] // self._length
-            located.append(Stacks(part.stored, numbers, records[numbers, 0], steps=records[numbers]))
+            own = {name: values[numbers] for name, values in extras.items()}
+            steps = records[numbers]
+            located.append(Stacks(part.stored, numbers, steps[:, 0], extras=own, new_ids=part.new_ids, steps=steps))
         return located
+
+    def _stacked_extra(self, name: str, parts: list[Selection]) -> NDArray[Any]:
+        """Each window's values of a field that the parent replaces, as a mix does its labels."""
+        values = [
+            part.extras[name]
+            if name in part.extras
+            else part.stored.index.values(part.stored.fields[name], part.records)
+            for part in parts
+        ]
+        order = np.argsort(np.concatenate([part.numbers for part in parts]))
+        joined = np.concatenate(values)[order]
+        return joined.reshape(len(joined) // self._length, self._length, *joined.shape[1:])
 
 
 def _stacked(field: Field, length: int) -> Field:

@@ -56,8 +56,9 @@ class Windows(View):
         numbers, located = positions - self._starts[owners], []
         for selection in self._parent.locate(owners, draw):
             own = selection.numbers
-            corners, extras = self._corners(selection, self._sizes[owners[own]], numbers[own], positions[own], draw)
-            located.append(replace(selection, window=Window(self._cut, corners, self._size), extras=extras))
+            corners, added = self._corners(selection, self._sizes[owners[own]], numbers[own], positions[own], draw)
+            window = Window(self._cut, corners, self._size)
+            located.append(replace(selection, window=window, extras={**selection.extras, **added}))
         return located
 
     def _checked_sizes(self, selection: Selection, cut: list[Field]) -> Int64s:
