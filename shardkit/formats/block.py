@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.formats.codecs import codec_of
+from shardkit.formats.codecs import codec_of, encode_json
 from shardkit.formats.schema import Field, role_of
 from shardkit.kernels.pack import Packed, Piece, Slices
 
@@ -38,15 +38,15 @@ class Payloads(NamedTuple):
         """Each sample's entry for this field in `notes_of`, as JSON text. No pieces if there is none."""
         note: dict[str, list[Piece]] = {}
         if field.kind == "array" and not codec_of(field).is_verbatim:
-            note["shape"] = [for_each_shape(self.shapes, _json_bytes)]
+            note["shape"] = [for_each_shape(self.shapes, encode_json)]
         if self.original_sizes is None:
             return json_object(**note) if note else []
-        note["original_size"], key = [for_each_shape(self.original_sizes, _json_bytes)], role_of(field).measure or ""
+        note["original_size"], key = [for_each_shape(self.original_sizes, encode_json)], role_of(field).measure or ""
         if isinstance(self.measured, np.ndarray):
             note[key] = [json_texts(self.measured)]
             return json_object(**note)
         *pieces, end = json_object(**note)
-        texts = [b',"%b":%b' % (key.encode(), _json_bytes(run.tolist())) if len(run) else b"" for run in self.measured]
+        texts = [b',"%b":%b' % (key.encode(), encode_json(run.tolist())) if len(run) else b"" for run in self.measured]
         return [*pieces, joined(texts), end]
 
 
@@ -59,8 +59,8 @@ class Block:
     values: dict[str, NDArray[Any]] = field(default_factory=dict)
     """Inline fields: numbers, label vectors, and as objects text and the text of JSON."""
     payloads: dict[str, Payloads] = field(default_factory=dict)
-    packed: Packed | None = None
-    """The samples as a shard holds them, if the thread that loaded them has framed them too."""
+    packed: Packed = field(init=False)
+    """The samples as a shard holds them. The thread that loaded them sets it, last."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -68,8 +68,7 @@ class Block:
     @property
     def nbytes(self) -> int:
         held = sum(len(payloads.contents.data) for payloads in self.payloads.values())
-        held += len(self.packed.data) if self.packed else 0
-        return held + sum(array.nbytes for array in self.values.values())
+        return held + len(self.packed.data) + sum(array.nbytes for array in self.values.values())
 
     def notes(self, fields: Sequence[Field]) -> list[Piece]:
         """Each sample's `notes_of` as JSON text. No pieces if there are no notes."""
@@ -90,10 +89,6 @@ def joined(items: Sequence[bytes]) -> Slices:
     """One item for each sample, end to end."""
     lengths = np.fromiter(map(len, items), np.int64, len(items))
     return Slices(b"".join(items), np.cumsum(lengths) - lengths, lengths)
-
-
-def _json_bytes(numbers: Sequence[int]) -> bytes:
-    return f"[{','.join(map(str, numbers))}]".encode()
 
 
 def json_object(**entries: list[Piece]) -> list[Piece]:

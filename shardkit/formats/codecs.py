@@ -196,6 +196,11 @@ def codec_of(field: Field) -> Codec:
     return CODECS.get(field.encoding) or Codec(field.encoding)
 
 
+def is_raw_array(field: Field) -> bool:
+    """Whether it is an array whose stored bytes are its own."""
+    return field.kind == "array" and codec_of(field).is_verbatim
+
+
 def decode_array(field: Field, data: Buffer, shape: Sequence[int]) -> NDArray[Any]:
     """Decode an array of this shape, or raise ValueError. Raw bytes are not copied: the array is a view of them."""
     codec = codec_of(field)
@@ -246,11 +251,16 @@ def encode_text(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
+def encode_json(value: Any) -> bytes:
+    """Compact JSON, as shards and indexes hold it."""
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
 def encode_value(field: Field, value: Any) -> bytes:
     """The bytes of a text, JSON or bytes field."""
     if field.kind == "text":
         return encode_text(value)
-    return json.dumps(value, separators=(",", ":")).encode() if field.kind == "json" else bytes(value)
+    return encode_json(value) if field.kind == "json" else bytes(value)
 
 
 def decode_value(field: Field, data: Buffer) -> Any:

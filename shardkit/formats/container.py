@@ -14,7 +14,7 @@ from shardkit.formats.codecs import codec_of
 from shardkit.formats.schema import Field
 from shardkit.formats.versions import list_fields
 from shardkit.kernels.gather import crc32c
-from shardkit.kernels.pack import Packed, Piece, pack
+from shardkit.kernels.pack import Piece
 from shardkit.storage.checksum import Buffer
 
 FIELDS_NOTE = "__fields__"
@@ -166,9 +166,6 @@ class Container(NamedTuple):
     is_start: Callable[[bytes], bool]
     """Whether a file that begins with these 512 bytes is in this format."""
 
-    def packed(self, fields: Sequence[Field], block: Block) -> Packed:
-        return pack(self.frame_block(fields, block), len(block))
-
 
 class ShardWriter(ShardStream):
     """Writes records into one shard."""
@@ -189,7 +186,7 @@ class ShardWriter(ShardStream):
     def add_block(self, block: Block) -> Entries:
         """Write many samples, as `add` would write each. None may be the shard's first, which lists the fields."""
         assert self.size
-        packed, start = block.packed or self._container.packed(self._fields, block), self.size
+        packed, start = block.packed, self.size
         self.write(packed.data.data)
         names = [field.name for field in self._fields if field.name in block.payloads]
         offsets, checksums = zip(names, start + packed.offsets, strict=True), zip(names, packed.checksums, strict=True)

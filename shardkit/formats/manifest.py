@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardkit.errors import DamagedError, DataError, StorageError, storage_errors
+from shardkit.errors import DamagedError, DataError, StorageError
 from shardkit.formats.containers import CONTAINERS
 from shardkit.formats.roles import PER_BOX, likely_classes
 from shardkit.formats.schema import Field, fields_from_json
@@ -126,10 +126,7 @@ def write_manifest(store: Store, manifest: Manifest) -> None:
 
 def read_manifest(store: Store) -> Manifest:
     """The store's manifest, or an error that says what is there instead."""
-    own = None
-    if store.size(MANIFEST) is not None:
-        with storage_errors(store.locate(MANIFEST), "read"), store.open(MANIFEST) as file:
-            own = parse_manifest(file.read(), store.locate(MANIFEST))
+    own = None if store.size(MANIFEST) is None else parse_manifest(store.read(MANIFEST), store.locate(MANIFEST))
     for above, name in folders_above(store) if own is None or own.split else ():
         with suppress(StorageError):  # The credentials may allow no access above the dataset.
             if name not in (pending := read_commit(above)):
@@ -264,13 +261,8 @@ def _from_document(document: Mapping[str, Any]) -> Manifest:
         truncated=[{"row": entry["row"], "name": entry["name"]} for entry in document.get("truncated", ())],
         file_starts=list(document.get("file_starts", ())),
     )
-    counts = [manifest.index.size, *(number for shard in manifest.shards for number in (shard.size, shard.samples))]
-    counts += [
-        *manifest.file_starts,
-        manifest.size,
-        manifest.index.checksum,
-        *(shard.checksum for shard in manifest.shards),
-    ]
+    counts = [manifest.size, manifest.index.size, manifest.index.checksum, *manifest.file_starts]
+    counts += [number for shard in manifest.shards for number in (shard.size, shard.checksum, shard.samples)]
     if not all(type(count) is int and 0 <= count < 2**60 for count in counts):
         raise ValueError("it holds an impossible size")
     if any(shard.samples > shard.size for shard in manifest.shards):

@@ -162,6 +162,11 @@ def _checks(field: Field) -> Iterator[tuple[str, bool]]:
         yield "normalisation", fits and is_array and bool(constants.mean and constants.std)
 
 
+def fits_shape(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
+    """Whether `shape` is the wanted one, in which None stands for any length."""
+    return len(shape) == len(wanted) and all(size in (None, own) for own, size in zip(shape, wanted, strict=True))
+
+
 def tiled_shape(field: Field, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The stored shape of a tiled array: the grid of tiles, then one tile, then any channel axis."""
     assert field.tile is not None

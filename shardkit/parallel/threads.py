@@ -72,31 +72,31 @@ class _Team(Generic[T]):
 
     def _result(self, number: int) -> T:
         """Wait for a result, working on later items meanwhile."""
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: number in self._waiting or self._has_room())
-                if number in self._waiting:
-                    result, size = self._waiting.pop(number)
-                    self._waiting_bytes -= size
-                    self._changed.notify_all()
-                    break
-                claimed, self._next = self._next, self._next + 1
+        while (claimed := self._claim(unless=lambda: number in self._waiting)) is not None:
             self._run(claimed)
+        with self._changed:
+            result, size = self._waiting.pop(number)
+            self._waiting_bytes -= size
+            self._changed.notify_all()
         if isinstance(result, Exception):
             raise result
         return result
 
     def _help(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._next >= self._count or self._has_room())
-                if self._next >= self._count:
-                    return
-                claimed, self._next = self._next, self._next + 1
+        while (claimed := self._claim(unless=lambda: self._next >= self._count)) is not None:
             try:
                 self._run(claimed)
             except BaseException as error:  # Such as sys.exit() in a transform, which would leave the consumer waiting.
                 self._put(claimed, RuntimeError(f"a decoding thread was ended by {error!r}"), 0)
+
+    def _claim(self, unless: Callable[[], bool]) -> int | None:
+        """The number of the next item, once there is room for its result."""
+        with self._changed:
+            self._changed.wait_for(lambda: unless() or self._has_room())
+            if unless():
+                return None
+            self._next += 1
+            return self._next - 1
 
     def _has_room(self) -> bool:
         return (

@@ -1,13 +1,13 @@
 """Applies a recipe to many samples at once, where the result is sure to be what `Recipe.prepare` gives for each."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.formats.block import Block, Payloads
 from shardkit.formats.codecs import codec_of
-from shardkit.formats.schema import Field
+from shardkit.formats.containers import CONTAINERS
+from shardkit.formats.schema import Field, fits_shape
+from shardkit.kernels.pack import pack
 from shardkit.sources.columns import Column, Values
 from shardkit.sources.samples import Samples
 from shardkit.sources.shards.column import StoredColumn
@@ -39,8 +39,8 @@ def samples_per_block(recipe: Recipe, samples: Samples, settings: LoadSettings) 
     return count if count >= _FEWEST_SAMPLES else 0
 
 
-def prepare_block(recipe: Recipe, samples: Samples, numbers: slice) -> Block | None:
-    """Load these samples and turn them into stored values. None if any of them needs a closer look."""
+def prepare_block(recipe: Recipe, samples: Samples, numbers: slice, container: str) -> Block | None:
+    """Load these samples and frame them as a shard holds them. None if any of them needs a closer look."""
     if (names := samples.names.block(numbers)) is None:
         return None
     block = Block(samples.rows[numbers], names)
@@ -54,7 +54,7 @@ def prepare_block(recipe: Recipe, samples: Samples, numbers: slice) -> Block | N
             return None
         elif field.is_image and values.dtype.kind != "O":
             block.payloads[field.name] = Payloads.of_rows(*recipe.steps[field.name].store_block(values))
-        elif not _fits(field, values):
+        elif values.dtype != (field.dtype or object) or not fits_shape(values.shape[1:], field.shape):
             return None
         elif field.kind == "number":  # Through Python's numbers, as single ones go, which settles the bits of a NaN.
             block.values[field.name] = np.array(values.tolist(), field.dtype)
@@ -62,6 +62,7 @@ def prepare_block(recipe: Recipe, samples: Samples, numbers: slice) -> Block | N
             block.values[field.name] = values
         else:
             block.payloads[field.name] = Payloads.of_rows(values)
+    block.packed = pack(CONTAINERS[container].frame_block(recipe.fields, block), len(block))
     return block
 
 
@@ -86,10 +87,3 @@ def _takes_blocks(recipe: Recipe, field: Field, column: Column) -> bool:
     if field.kind == "number":
         return field.numpy_dtype.char not in "gFDG"  # JSON cannot hold these.
     return field.kind == "array" or (field.kind == "text" and field.inline)
-
-
-def _fits(field: Field, values: NDArray[Any]) -> bool:
-    """Whether the values have the field's type and shape as they are."""
-    if values.dtype != (field.dtype or object) or values.ndim != len(field.shape) + 1:
-        return False
-    return all(wanted in (None, length) for wanted, length in zip(field.shape, values.shape[1:], strict=True))

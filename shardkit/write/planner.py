@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple, cast
 import numpy as np
 
 from shardkit.errors import BadSampleError, DataError, ShardkitError, UsageError
-from shardkit.formats.codecs import codec_of
+from shardkit.formats.codecs import is_raw_array
 from shardkit.formats.container import ShardWriter
 from shardkit.formats.containers import CONTAINERS
 from shardkit.formats.schema import Field
@@ -90,9 +90,7 @@ def recipe_for(request: Request, split: Samples, like: Recipe | None) -> Recipe:
             return like
         raise nothing_to_write(fault)
     recipe = _with_row_types(request, split, recipe, like)
-    CONTAINERS[request.options.job.format].check_fields(recipe.fields)
-    for notice in recipe.notices:
-        request.notices.add(notice)
+    request.accept(recipe)
     return measure_recipe(request, split, recipe)
 
 
@@ -295,7 +293,7 @@ class _TrialTask(SampleTask[list[_Trial | Skip]]):
 
 
 def _has_one_size(field: Field) -> bool:
-    return field.is_fixed and (field.inline or (field.kind == "array" and codec_of(field).is_verbatim))
+    return field.is_fixed and (field.inline or is_raw_array(field))
 
 
 def discarding_writer(container: str, fields: Sequence[Field]) -> ShardWriter:

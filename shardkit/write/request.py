@@ -45,6 +45,7 @@ from shardkit.write.append import labels
 from shardkit.write.destination import Destination, just_written, refuse_overlap
 from shardkit.write.plan import codec_versions
 from shardkit.write.recipe.kept import carried_options, forget_storage
+from shardkit.write.recipe.recipe import Recipe
 from shardkit.write.recipe.storage import check_storage
 from shardkit.write.report import show_progress
 from shardkit.write.tasks import LoadSettings, SampleTask, judge_death, worker_hooks
@@ -181,6 +182,12 @@ class Request:
             if not job.dry_run:
                 out.close_plan()
             out.plan = None
+
+    def accept(self, recipe: Recipe) -> None:
+        """Refuse a new recipe whose fields the container cannot hold, and pass on its notices."""
+        CONTAINERS[self.options.job.format].check_fields(recipe.fields)
+        for notice in recipe.notices:
+            self.notices.add(notice)
 
     def note_leaving_splits(self) -> None:
         """Warn that a split that is overwritten alone shares nothing with the others."""

@@ -135,9 +135,7 @@ class ShardTask(SampleTask[None]):
 
         def load(number: int) -> Block | None:
             state.check()
-            if (block := prepare_block(recipe, samples, slice(starts[number], starts[number] + size))) is not None:
-                block.packed = CONTAINERS[self.container].packed(recipe.fields, block)
-            return block
+            return prepare_block(recipe, samples, slice(starts[number], starts[number] + size), self.container)
 
         with closing(in_order(load, len(starts), state, lambda block: block.nbytes if block else 0)) as blocks:
             for block in blocks:

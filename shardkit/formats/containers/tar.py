@@ -4,7 +4,6 @@
 """
 
 import io
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import DataError, UsageError
 from shardkit.formats.block import Block, Payloads, encoded_texts, for_each_shape, joined, json_object, json_texts
-from shardkit.formats.codecs import codec_of
+from shardkit.formats.codecs import encode_json, is_raw_array
 from shardkit.formats.container import Container, Payload, Placement, Record, ShardStream, refuse_reserved_names
 from shardkit.formats.scan.stream import ShardInput
 from shardkit.formats.schema import Field, tiled_shape
@@ -102,18 +101,17 @@ def _write_record(
                 small[field.name] = value.item() if isinstance(value, np.generic) else value
     if notes:
         small["__notes__"] = notes
-    _write_member(stream, f"{record.row}.json", json.dumps(small, separators=(",", ":")).encode())
+    _write_member(stream, f"{record.row}.json", encode_json(small))
     return placements
 
 
 def _write_payload(stream: ShardStream, prefix: str, field: Field, payload: Payload) -> list[int]:
-    if field.kind != "array":
-        return _write_parts(stream, prefix + _SUFFIXES[field.kind], b"", payload.parts(), payload.size)
-    if codec_of(field).is_verbatim:
+    if is_raw_array(field):
         header = _npy_header(field.numpy_dtype.str, tiled_shape(field, payload.shape) if field.tile else payload.shape)
         return _write_parts(stream, prefix + "npy", header, payload.parts(), payload.size)
     if not field.is_video:
-        return _write_parts(stream, prefix + payload.suffix, b"", payload.parts(), payload.size)
+        suffix = _SUFFIXES.get(field.kind, payload.suffix)
+        return _write_parts(stream, prefix + suffix, b"", payload.parts(), payload.size)
     return [
         _write_member(stream, f"{prefix}{number:05d}.{payload.suffix}", frame)
         for number, frame in enumerate(payload.parts())
@@ -178,10 +176,8 @@ def _frame_block(fields: Sequence[Field], block: Block) -> list[Piece]:
 
 def _payload_members(field: Field, payloads: Payloads) -> tuple[list[str], list[Piece]]:
     stem = f".{member_stem(field)}"
-    if field.kind != "array":
-        return [stem + _SUFFIXES[field.kind]], [payloads.contents]
-    if not codec_of(field).is_verbatim:
-        return [stem + suffix for suffix in payloads.suffixes], [payloads.contents]
+    if not is_raw_array(field):
+        return [stem + _SUFFIXES.get(field.kind, suffix) for suffix in payloads.suffixes], [payloads.contents]
     header = for_each_shape(payloads.shapes, partial(_npy_header, field.numpy_dtype.str))
     return [stem + "npy"], [header, payloads.contents]
 

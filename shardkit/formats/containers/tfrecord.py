@@ -3,7 +3,6 @@
 The message is laid out by hand: a protobuf library would copy each payload twice and hide where it landed.
 """
 
-import json
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import DataError, UsageError
 from shardkit.formats.block import Block, encoded_texts, for_each_shape, json_texts
-from shardkit.formats.codecs import codec_of, encode_text
+from shardkit.formats.codecs import codec_of, encode_json, encode_text, encode_value
 from shardkit.formats.container import Container, Payload, Placement, Record, ShardStream, refuse_reserved_names
 from shardkit.formats.scan.stream import ShardInput
 from shardkit.formats.schema import Field, tiled_shape
@@ -57,7 +56,7 @@ def _write_record(
         elif field.name in record.values:
             small.append(_value_features(field, record.values[field.name]))
     if notes:
-        small.append(_bytes_feature("__notes__", json.dumps(notes, separators=(",", ":")).encode()))
+        small.append(_bytes_feature("__notes__", encode_json(notes)))
     tail = b"".join(small)
     size = len(tail) + sum(len(opening) + sum(map(len, leads)) + payload.size for _, opening, leads, payload in large)
 
@@ -102,10 +101,8 @@ class _FrameWriter:
 
 
 def _value_features(field: Field, value: Any) -> bytes:
-    if field.kind == "text":
-        return _bytes_feature(field.name, encode_text(value))
-    if field.kind == "json":
-        return _bytes_feature(field.name, json.dumps(value, separators=(",", ":")).encode())
+    if field.kind in ("text", "json"):
+        return _bytes_feature(field.name, encode_value(field, value))
     if field.kind == "number" and field.numpy_dtype.kind in "biu":
         return _int64_feature(field.name, [int(value)])
     array = np.asarray(value, field.numpy_dtype)  # Not a float_list, which holds only 32 bits.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import ShardkitError
-from shardkit.formats.codecs import codec_of, decode_value
+from shardkit.formats.codecs import codec_of, decode_value, is_raw_array
 from shardkit.formats.container import FIELDS_NOTE, Entry, Measures, Placement, measures_in
 from shardkit.formats.containers.tar import (
     Group,
@@ -103,7 +103,7 @@ class _TarReader:
             return read_npy(stream.read(member.size, what))
         if field.tile and not codec_of(field).is_verbatim:  # The notes, which say where tiles end, come later.
             return member.offset, stream.read(member.size, what)
-        if field.kind != "array" or not codec_of(field).is_verbatim:
+        if not is_raw_array(field):
             return Placement((), [member.offset], [member.size], [stream.checksum_of(member.size, what)])
         head = stream.read(min(10, member.size), what)
         head += stream.read(min(int.from_bytes(head[8:], "little"), member.size - len(head), MAX_HEADER), what)

@@ -12,7 +12,7 @@ from shardkit.errors import BadSampleError, DataError
 from shardkit.formats.codecs import codec_of, encode_parts, encode_text
 from shardkit.formats.container import Payload, Record
 from shardkit.formats.roles import Role
-from shardkit.formats.schema import Field, role_of
+from shardkit.formats.schema import Field, fits_shape, role_of
 from shardkit.pixels.geometry import ResolvedGeometry
 from shardkit.pixels.normalize import cast
 from shardkit.write.recipe.values import ValueInfo, array_of, describe, json_text
@@ -129,7 +129,7 @@ def _number(field: Field, value: Any) -> Any:
 def _array(field: Field, value: Any) -> NDArray[Any]:
     if not isinstance(value, np.ndarray) or value.dtype != field.dtype or value.ndim != len(field.shape):
         raise _mismatch(field, value)
-    if any(wanted not in (None, length) for wanted, length in zip(field.shape, value.shape, strict=True)):
+    if not fits_shape(value.shape, field.shape):
         advice = "Labels of varying length need another name: use --fields NEW=label." if field.inline else _SAME_TYPE
         raise DataError(f"it holds {describe(value)}, but the field is {field.describe()}. {advice}")
     return value

@@ -12,7 +12,6 @@ import numpy as np
 from shardkit.errors import ShardkitError, UsageError
 from shardkit.formats.block import Block
 from shardkit.formats.container import Record
-from shardkit.formats.containers import CONTAINERS
 from shardkit.formats.manifest import WORK_FOLDER
 from shardkit.parallel.background import stop_when
 from shardkit.parallel.executor import TaskState
@@ -106,7 +105,7 @@ class Encoder:
         self._recipe, self._check, self._omissions = recipe, check, omissions
         self._settings, self._spool = request.settings, request.out.store.child(WORK_FOLDER).spool
         self._most_bytes = (job.shard_size or DEFAULT_SHARD_SIZE) // _RUNS_IN_A_SHARD
-        self._may_use_blocks, self._container = not job.shards, CONTAINERS[job.format]
+        self._may_use_blocks, self._container = not job.shards, job.format
         self._run: Run | None = None
         self._waiting: deque[tuple[Future[None], int]] = deque()
         self._cores, self._state = cores, TaskState()
@@ -171,9 +170,8 @@ class Encoder:
     def _prepare(self, run: Run) -> list[Record | Block | Skip]:
         if run.is_block and len(run.items) > 2:
             with suppress(ShardkitError):  # Only one by one can a bad sample be named or skipped.
-                block, [first] = prepare_block(self._recipe, run.table(), slice(1, None)), self._records(run.items[:1])
-                if block is not None and isinstance(first, Record):
-                    block.packed = self._container.packed(self._recipe.fields, block)
+                block = prepare_block(self._recipe, run.table(), slice(1, None), self._container)
+                if block is not None and isinstance(first := self._records(run.items[:1])[0], Record):
                     return [first, block]
         return list(self._records(run.items))
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import BadSampleError, DataError, ShardkitError, UsageError
-from shardkit.formats.containers import CONTAINERS
 from shardkit.formats.roles import PER_BOX
-from shardkit.formats.schema import Field
+from shardkit.formats.schema import Field, fits_shape
 from shardkit.parallel.executor import TaskState
 from shardkit.sources.samples import SourceSample
 from shardkit.text import some
@@ -80,13 +79,11 @@ class Inspector:
 
     def settle(self) -> list[tuple[Item, Skip | None]]:
         """Fix the recipe and the shapes, and give back the samples held. One of an odd shape raises or is skipped."""
-        request, recipe = self._request, self._inferred([])
-        CONTAINERS[request.options.job.format].check_fields(recipe.fields)
+        recipe = self._inferred([])
+        self._request.accept(recipe)
         names = [field.name for field in recipe.fields]
         if unknown := [name for name in self._varying or () if name not in names]:
             raise UsageError(f"varying= names {unknown[0]!r}, which is not a field. Choose from: {some(names, 20)}.")
-        for notice in recipe.notices:
-            request.notices.add(notice)
         self._learn_shapes(recipe)
         probes, self._probes, self.recipe = self._probes, [], recipe
         self._forms.clear()
@@ -100,7 +97,7 @@ class Inspector:
         for name, value in sample.items():
             shape = _shape_of(value)
             wanted = self._shapes.get((name, len(shape)), shape)
-            if wanted != shape and any(size not in (None, own) for size, own in zip(wanted, shape, strict=True)):
+            if wanted != shape and not fits_shape(shape, wanted):
                 raise BadSampleError(
                     f"{origin}: field {name!r}: it has the shape {shape}, and the samples around it "
                     f"{str(wanted).replace('None', '?')}. If its shape may vary, pass varying=[{name!r}]."
