@@ -96,9 +96,10 @@ def recipe_for(request: Request, split: Samples, like: Recipe | None) -> Recipe:
 
 def _with_row_types(request: Request, split: Samples, recipe: Recipe, like: Recipe | None) -> Recipe:
     """The recipe with types for its per-box fields from further samples, if those looked at have no objects."""
-    count = min(len(split), _MOST_SEARCHED) if recipe.untyped else 0
-    numbers = draw(len(split), count, request.options.source.seed) if count else np.empty(0, np.int64)
-    for start in range(0, count, _PROBES):
+    if not recipe.untyped:
+        return recipe
+    numbers = draw(len(split), _MOST_SEARCHED, request.options.source.seed)
+    for start in range(0, len(numbers), _PROBES):
         task = _InferTask(split.take(numbers[start : start + _PROBES]), request.settings, like, _PROBES)
         [later] = request.run([task])
         if isinstance(later, Recipe):

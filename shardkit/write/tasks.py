@@ -4,8 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Generator, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import closing, suppress
-from copy import deepcopy
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -14,21 +13,17 @@ import numpy as np
 
 from shardkit.errors import BadSampleError, DataError, ShardkitError, StorageError, UsageError, printable
 from shardkit.formats.manifest import WORK_FOLDER
-from shardkit.formats.schema import Field
 from shardkit.options import PixelOptions, SampleFunction
 from shardkit.parallel.background import Background
 from shardkit.parallel.dask import WorkerHooks
 from shardkit.parallel.executor import Death, TaskState
 from shardkit.parallel.threads import in_order
-from shardkit.pixels.color import recolor
-from shardkit.pixels.decode import decoded_shape, open_picture
-from shardkit.pixels.picture import ids_of
 from shardkit.read.sample import Origin, Sample
 from shardkit.sources import files
 from shardkit.sources.archives import store as archives
-from shardkit.sources.rasters import with_cut_images_completed, with_geotiffs_aligned, with_no_data_masked
+from shardkit.sources.rasters import with_cut_images_completed, with_geotiffs_aligned
 from shardkit.sources.samples import ImageFile, Samples, SourceSample, Volume
-from shardkit.sources.shards.values import INFLATED, StoredValue
+from shardkit.sources.shards.values import INFLATED
 from shardkit.storage.ranges import Int64s
 from shardkit.storage.store import LOCK, Store
 from shardkit.text import Notices
@@ -38,7 +33,8 @@ from shardkit.write.recipe.assign import is_mask
 from shardkit.write.recipe.kept import left_alone, snapshot
 from shardkit.write.recipe.objects.for_transform import bring_to_pixels, mark_in_pixels
 from shardkit.write.recipe.scans import on_one_grid
-from shardkit.write.recipe.values import Pixels, array_of, is_pillow_image, located, named_in, plain
+from shardkit.write.recipe.transform import decoded_for_transform, fields_by_role, with_pictures_marked
+from shardkit.write.recipe.values import Pixels
 
 T = TypeVar("T")
 Work = Callable[[SourceSample, int, str, str], T]
@@ -298,7 +294,7 @@ def _transformed(sample: SourceSample, task: SampleTask[Any], name: str, row: in
     assert transform is not None
     values = decoded_for_transform(sample, settings.pixels, origin)
     stated = {key: field for key, field in task.samples.declared.items() if field.role and key in values}
-    decoded = Sample(values, _fields_by_role(values, settings.pixels) | stated, Origin(name, row, is_converting=True))
+    decoded = Sample(values, fields_by_role(values, settings.pixels) | stated, Origin(name, row, is_converting=True))
     before = snapshot(sample, values, settings.pixels)
     checked_in = origin if isinstance(transform, Compose | BuiltIn | Branching) else None
     in_pixels = bring_to_pixels(decoded, sample, settings.pixels, task.samples.declared, checked_in)
@@ -320,60 +316,3 @@ def _transformed(sample: SourceSample, task: SampleTask[Any], name: str, row: in
         )
     stored = {key: sample[key] for key in left_alone(result, before)}
     return mark_in_pixels(with_pictures_marked(dict(result), sample, origin) | stored, in_pixels)
-
-
-def _fields_by_role(sample: SourceSample, options: PixelOptions) -> dict[str, Field]:
-    """Stand-ins for the fields whose roles the options give, so that built-in transforms move them."""
-    return {name: Field(name, "array", role=role.name) for name, role in named_in(options) if name in sample}
-
-
-def decoded_for_transform(sample: SourceSample, options: PixelOptions, origin: str) -> SourceSample:
-    """The sample as a user's transform gets it: images and volumes are arrays, and every value is its own to change."""
-    decoded = {}
-    for name, value in sample.items():
-        try:
-            array = _decoded(value, is_mask(name, options), options)
-        except ShardkitError as error:
-            raise located(error, origin, name, value) from error
-        # A source may hand out its own memory, and is read more than once.
-        borrowed = isinstance(array, np.ndarray) and not (isinstance(value, ImageFile) and array.flags.writeable)
-        decoded[name] = array.copy() if borrowed else deepcopy(array) if isinstance(array, list | dict) else array
-    return decoded
-
-
-def _decoded(value: Any, mask: bool, options: PixelOptions) -> Any:
-    if isinstance(value, StoredValue):
-        value, mask = value.unpacked(), value.field.is_mask
-    # A mask in colours comes as it is, for the transform to turn into ids.
-    if isinstance(value, ImageFile):
-        if mask:
-            with suppress(BadSampleError):
-                return open_picture(value.data, options.max_pixels).ids()
-        picture = open_picture(value.data, options.max_pixels)
-        return picture.pixels(picture.default_color if mask else options.color or picture.default_color)
-    if not isinstance(value, Volume):
-        return value
-    if mask:
-        with suppress(BadSampleError):
-            return ids_of(array_of(value))
-    return recolor(array_of(value), "keep" if mask else options.color or "keep")
-
-
-def with_pictures_marked(result: SourceSample, loaded: SourceSample, origin: str) -> SourceSample:
-    """A transform's `result`, with the arrays marked as pictures whose fields were pictures in the `loaded` sample."""
-    marked = dict(result)
-    for name, before in loaded.items():
-        if name in result and (isinstance(before, ImageFile | Volume) or is_pillow_image(before)):
-            try:
-                after = plain(result[name])
-            except ShardkitError as error:
-                raise located(error, origin, name, None) from error
-            if isinstance(after, np.ndarray) and 2 <= after.ndim <= 4:
-                marked[name] = Pixels(with_no_data_masked(after, before), partial(_shape_of, before))
-    return marked
-
-
-def _shape_of(picture: Any) -> tuple[int, ...]:
-    if isinstance(picture, ImageFile):
-        return decoded_shape(picture.data)
-    return picture.voxels.shape if isinstance(picture, Volume) else (*picture.size[::-1], len(picture.getbands()))

@@ -12,7 +12,7 @@ from shardkit.errors import BadSampleError, DataError, UsageError
 from shardkit.formats.schema import Field
 from shardkit.sources.samples import ImageFile, Volume
 from shardkit.write.recipe.recipe import Recipe
-from shardkit.write.tasks import decoded_for_transform, with_pictures_marked
+from shardkit.write.recipe.transform import decoded_for_transform, with_pictures_marked
 from tests.pictures import photo, tiff
 from tests.write.recipes import converted, field_of, file_of, recipe_for, record_of, stored
 
