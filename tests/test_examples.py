@@ -1,55 +1,58 @@
 """Each example runs as its docstring says, and must learn what its data holds. Thresholds lie far above chance."""
 
-import os
 import re
-import socket
-import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import psutil
 import pytest
 from PIL import Image
 
+from tests.forking import TORCH, ForkingPython, torchrun
 from tests.scale.bucket import Bucket, server_with_bucket
 from tests.scale.seaweed import point_clients_at
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 
+@pytest.fixture(scope="module")
+def settings():
+    """The variables that keep frameworks on the CPU and on this machine."""
+    with TemporaryDirectory() as temporary:  # pytest's folders are too long for a DataLoader's sockets.
+        yield {
+            "CUDA_VISIBLE_DEVICES": "",
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_OFFLINE": "1",
+            "JAX_PLATFORMS": "cpu",
+            "KERAS_HOME": f"{temporary}/keras",
+            "OMP_NUM_THREADS": "1",
+            "TMPDIR": temporary,
+        }
+
+
+@pytest.fixture(scope="module")
+def with_torch(settings):
+    with ForkingPython(TORCH, **settings) as python:
+        yield python
+
+
+@pytest.fixture(scope="module")
+def without_torch(settings):
+    with ForkingPython([], **settings) as python:
+        yield python
+
+
 @pytest.fixture
-def python(tmp_path):
-    """Runs Python in `tmp_path`, on the CPU, under torchrun if given `ranks`. Returns the output."""
-    temporary = TemporaryDirectory()  # Not under `tmp_path`, which is too long for a DataLoader's sockets.
-    settings = {
-        "CUDA_VISIBLE_DEVICES": "",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "HF_HUB_OFFLINE": "1",
-        "JAX_PLATFORMS": "cpu",
-        "KERAS_HOME": str(tmp_path / "keras"),
-        "OMP_NUM_THREADS": "1",
-        "TMPDIR": temporary.name,
-    }
+def python(with_torch, without_torch, tmp_path):
+    """Runs Python in `tmp_path`, under torchrun if given `ranks`. Returns the output."""
 
-    def run(*arguments, ranks=None):
-        command = [sys.executable, *(torchrun(ranks) if ranks else []), *map(str, arguments)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-        with subprocess.Popen(command, cwd=tmp_path, env=os.environ | settings, **pipes) as process:
-            try:
-                out, err = process.communicate(timeout=240)
-            except subprocess.TimeoutExpired:
-                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-                    member.kill()
-                raise
-        assert process.returncode == 0, out + err
-        assert "Traceback" not in err, err
-        return out
+    def run(*arguments, ranks=None, torch=True):
+        launcher = torchrun(ranks) if ranks else []
+        return (with_torch if torch else without_torch).output_of(*launcher, *arguments, cwd=tmp_path)
 
-    with temporary:
-        yield run
+    return run
 
 
 @pytest.fixture
@@ -58,18 +61,6 @@ def bucket(tmp_path_factory, monkeypatch):
     with server_with_bucket(tmp_path_factory.mktemp("seaweed")) as port:
         point_clients_at(f"http://127.0.0.1:{port}", monkeypatch)
         yield Bucket(port, "blobs")
-
-
-def torchrun(ranks):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    return [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
 
 
 def printed(name, out):
@@ -117,7 +108,7 @@ def test_multispectral_bench(python):
 
 
 def test_segmentation_keras(python):
-    out = python(EXAMPLES / "segmentation_keras.py")
+    out = python(EXAMPLES / "segmentation_keras.py", torch=False)
     assert re.findall(r"\S+\.tfrecord", out) == [f"shard-0000{number}-of-00006.tfrecord" for number in range(6)]
     assert printed("test IoU", out) > 0.85
 
@@ -136,7 +127,7 @@ def test_photos_transformers(python):
 
 
 def test_photos_jax(python):
-    assert printed("test accuracy", python(EXAMPLES / "photos_jax.py")) > 0.9
+    assert printed("test accuracy", python(EXAMPLES / "photos_jax.py", torch=False)) > 0.9
 
 
 def test_long_videos(python):
@@ -168,7 +159,7 @@ def test_imagenet_ddp(python, tmp_path):
                 pixels = rng.integers(0, 180, (*rng.integers(40, 80, 2), 3)) + 50 * np.eye(3)[channel]
                 Image.fromarray(pixels.astype("uint8")).save(folder / f"{name}-{number}.JPEG")
     recipe = ["--resize", 40, "--encode", "jpeg", "--normalize", "imagenet"]
-    python("-m", "shardkit", "convert", "imagenet/", "out/", *recipe)
+    python("-m", "shardkit", "convert", "imagenet/", "out/", *recipe, torch=False)
     out = python(EXAMPLES / "imagenet_ddp.py", "out/", "--size", 28, "--batch-size", 16, "--epochs", 4, ranks=2)
     assert printed("validation images", out) == 33
     assert printed("top-1 accuracy", out) > 0.9

@@ -3,8 +3,6 @@
 import io
 import json
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +12,7 @@ from PIL import Image
 import shardkit
 from shardkit.errors import DataError
 from shardkit.tools.index import index_shards
+from tests.forking import ForkingPython
 from tests.formats.samples import name_of, values_of, write_dataset
 
 READERS = {"own_by_webdataset": "tar", "own_by_gnu_tar": "tar", "own_by_tensorflow": "tfrecord"}
@@ -27,12 +26,17 @@ RECIPES = {
 PHOTOS = ["a/Track 2.0.png", "a/a.b.png", "b/a.c.png", "b/É.x.y.jpg"]
 
 
-def read_outside(jobs, folder):
-    """One process for all the jobs, since TensorFlow takes seconds to start."""
-    script, output = Path(__file__).with_name("outside_reader.py"), folder / "read.pickle"
-    done = subprocess.run([sys.executable, "-I", script, json.dumps(jobs), output], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return pickle.loads(output.read_bytes())
+@pytest.fixture(scope="module")
+def read_outside():
+    """Reads in a process that has no shardkit."""
+
+    def read(jobs, folder):
+        script, output = Path(__file__).with_name("outside_reader.py"), folder / "read.pickle"
+        python.output_of(script, json.dumps(jobs), output, cwd=folder)
+        return pickle.loads(output.read_bytes())
+
+    with ForkingPython(["tensorflow", "webdataset"]) as python:
+        yield read
 
 
 def convert(source, out, **options):
@@ -41,7 +45,7 @@ def convert(source, out, **options):
 
 
 @pytest.fixture(scope="module")
-def own(tmp_path_factory):
+def own(read_outside, tmp_path_factory):
     """Our datasets, and what the other tools read in each shard."""
     folder = tmp_path_factory.mktemp("own")
     for number, name in enumerate(PHOTOS):
@@ -98,7 +102,7 @@ def opened(path, out):
     return convert(path, out)
 
 
-def test_real_shards_give_the_samples_that_their_own_tools_give(real_files, tmp_path):
+def test_real_shards_give_the_samples_that_their_own_tools_give(real_files, read_outside, tmp_path):
     jobs = [("any_by_webdataset", str(path)) for path in (real_files / "tar").iterdir()]
     jobs += [("any_by_tensorflow", str(path)) for path in (real_files / "tfrecord").iterdir()]
     for (reader, path), expected in read_outside(jobs, tmp_path).items():
