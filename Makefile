@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := shardkit/kernels/_compiled.abi3.so
 
-.PHONY: bench bench-environments demo lint test test-sanitized
+.PHONY: bench bench-environments demo lint test test-python test-sanitized
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/digits.py
@@ -10,19 +10,22 @@ demo: .venv/installed-demo
 # Tests start many processes, each of which would otherwise compile the package.
 unexport PYTHONDONTWRITEBYTECODE
 
-# ARGS go to pytest.
+# The slow checks run beside pytest at a low priority, and so take the time that its tests spend waiting.
 test: .venv/installed-dev $(KERNELS)
-	$(MAKE) --no-print-directory --jobs 2 lint test-sanitized
+	$(MAKE) --no-print-directory --jobs 3 NICE=nice lint test-sanitized test-python
+
+# ARGS go to pytest.
+test-python: .venv/installed-dev $(KERNELS)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(NICE) $(BIN)/mypy
 	$(BIN)/lint-imports
 
 test-sanitized: .venv/installed-dev
-	.ci/check-sanitized $(BIN)/python
+	$(NICE) .ci/check-sanitized $(BIN)/python
 
 # make bench ARGS="--photos DIR --data DIR"; see benchmarks/README.md.
 bench: .venv/installed-bench $(KERNELS) bench-environments

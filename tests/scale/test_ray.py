@@ -23,6 +23,7 @@ def test_a_task_that_holds_the_only_core_converts_and_loads_within_it(tmp_path):
             "no_proxy": "127.0.0.1,localhost",
             "HOME": str(tmp_path),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # Or its workers wait for as long as other tests keep the cores busy.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps it on loopback.
         }
         command = [sys.executable, Path(__file__).with_name("ray_job.py"), tmp_path, short]
