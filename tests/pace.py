@@ -16,6 +16,12 @@ IN_MEMORY = (
     *(f"tests/{folder}/" for folder in ("cli", "formats", "sources", "write")),
     *(f"tests/tools/test_{tool}" for tool in ("index", "preview", "verify")),
 )
+# These read from a real disk, but never need what they wrote to have reached it.
+UNSYNCED = (
+    *(f"tests/{folder}/" for folder in ("loader", "pixels", "sources", "tensorflow", "torch", "transforms")),
+    *(f"tests/read/test_{subject}" for subject in ("clips", "dataset", "mix", "patches")),
+    "tests/test_webdataset.py",
+)
 # Longest first, so that no process is left alone with one of them at the end.
 LONG_FILES = (
     "tests/test_examples.py",
@@ -27,6 +33,10 @@ LONG_FILES = (
 )
 
 frozen_modules = 0
+
+# Idle threads of OpenMP and OpenBLAS would spin on the core that the other pytest process needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -50,6 +60,15 @@ def pytest_runtest_logstart():
         frozen_modules = len(sys.modules)
         gc.collect()
         gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A hook and not a fixture, so that it also covers the fixtures that tests share."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.nodeid.startswith(UNSYNCED):
+            patch.setattr(os, "fsync", os.fstat)  # Which still refuses a closed descriptor.
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)
