@@ -7,7 +7,6 @@ import gc
 import json
 import os
 import runpy
-import socket
 import subprocess
 import sys
 from contextlib import AbstractContextManager, suppress
@@ -16,9 +15,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
-
-# Any optimiser imports `torch._dynamo`, which takes as long as torch itself.
-TORCH = ("torch._dynamo", "torch.distributed.run")
 
 
 class ForkingPython(AbstractContextManager):
@@ -56,17 +52,6 @@ def kill_with_children(pid):
         for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
-
-
-def torchrun(ranks):
-    """The arguments to put before a script's. torchrun then forks its ranks too."""
-    flags = {"nproc-per-node": ranks, "master-addr": "127.0.0.1", "master-port": free_port(), "start-method": "fork"}
-    return ["-m", "torch.distributed.run", "--run-path", *(f"--{name}={value}" for name, value in flags.items())]
 
 
 def serve(packages):

@@ -1,6 +1,7 @@
 """Each example runs as its docstring says, and must learn what its data holds. Thresholds lie far above chance."""
 
 import re
+import socket
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.forking import TORCH, ForkingPython, torchrun
+from tests.forking import ForkingPython
 from tests.scale.bucket import Bucket, server_with_bucket
 from tests.scale.seaweed import point_clients_at
 
@@ -34,7 +35,8 @@ def settings():
 
 @pytest.fixture(scope="module")
 def with_torch(settings):
-    with ForkingPython(TORCH, **settings) as python:
+    """Any optimiser imports `torch._dynamo`, which takes as long as torch itself."""
+    with ForkingPython(["torch._dynamo", "torch.distributed.run"], **settings) as python:
         yield python
 
 
@@ -61,6 +63,14 @@ def bucket(tmp_path_factory, monkeypatch):
     with server_with_bucket(tmp_path_factory.mktemp("seaweed")) as port:
         point_clients_at(f"http://127.0.0.1:{port}", monkeypatch)
         yield Bucket(port, "blobs")
+
+
+def torchrun(ranks):
+    """Its ranks start afresh: it has threads by then, and a forked rank would skip Python's exit."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return ["-m", "torch.distributed.run", *flags]
 
 
 def printed(name, out):

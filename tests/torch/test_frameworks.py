@@ -1,15 +1,14 @@
 """Real two-process runs over gloo on the loopback interface. `training.py` is the program that they run."""
 
 import json
+import socket
 import sys
 from functools import cache
 
 import pytest
 
 from tests.datasets import write_numbered
-from tests.forking import TORCH, ForkingPython, free_port, torchrun
-from tests.torch import training
-from tests.torch.helpers import ROOT
+from tests.torch.helpers import output_of, start_python
 from tests.torch.trainers import EVALUATED, write_pictures
 from tests.torch.training import BATCH_SIZE, EPOCHS
 
@@ -18,16 +17,7 @@ LAUNCHERS = {"ddp": "torchrun", "accelerate": "torchrun", "lightning": "lightnin
 
 
 @pytest.fixture(scope="module")
-def python():
-    """Lightning starts its second rank afresh, so those two also differ in how they hash strings."""
-    settings = {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "random"}
-    settings["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    with ForkingPython([*TORCH, "transformers.trainer", "transformers.models.vit.modeling_vit"], **settings) as python:
-        yield python
-
-
-@pytest.fixture(scope="module")
-def launch(python, tmp_path_factory):
+def launch(tmp_path_factory):
     """Each rank's results from a launcher, which is started once for all tests."""
 
     @cache
@@ -36,8 +26,20 @@ def launch(python, tmp_path_factory):
         for name, counts in SHARDS.items():
             write_numbered(root / "data" / name, counts)
         write_pictures(root / "pictures")
-        program = [*torchrun(2), training.__file__] if launcher == "torchrun" else ["-m", "tests.torch.training"]
-        python.output_of(*program, launcher, root, cwd=ROOT, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = str(free.getsockname()[1])
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "random"}
+        env["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        torchrun = [
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            "--master-port",
+            port,
+        ]
+        program = ["-m", "tests.torch.training", launcher, root]
+        output_of(start_python(*(torchrun if launcher == "torchrun" else []), *program, env=env))
         return [json.loads((root / f"rank-{rank}.json").read_text()) for rank in range(2)]
 
     return started
