@@ -182,6 +182,18 @@ def test_cutting_a_selection_keeps_the_united_classes(tmp_path, cut, field):
     assert next(iter(Loader(view, 4)))[field].ravel().tolist() == expected
 
 
+@pytest.mark.filterwarnings("ignore:A selection from a mix")
+def test_clips_of_a_selection_keep_the_united_classes(tmp_path):
+    def videos(name, classes):
+        samples = [{"video": np.zeros((4, 4, 4, 3), np.uint8), "label": i % 2} for i in range(2)]
+        return written(tmp_path / name, samples, classes, image="video", axes="thwc")
+
+    mixed = mix([videos("a", ["cat", "dog"]), videos("b", ["eel", "cat"])], [0, 1], samples=2)
+    clips = mixed.select(np.argsort(mixed.rows)).clips(2)
+    assert [clips.classes[clip["label"]] for clip in clips] == ["eel", "eel", "cat", "cat"]
+    assert next(iter(Loader(clips, 4)))["label"].tolist() == [2, 2, 0, 0]
+
+
 def test_a_selection_keeps_its_samples_and_says_so(parts):
     mixed = mix(parts, [1, 1, 1])
     with pytest.warns(UserWarning, match=r"select\(\) before mix"):
