@@ -15,6 +15,7 @@ from tests.scale.bucket import Bucket, server_with_bucket
 from tests.scale.seaweed import point_clients_at
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+pytestmark = pytest.mark.timeout(240)
 
 
 @pytest.fixture(scope="module")
