@@ -99,7 +99,7 @@ def _warped(voxels: NDArray[Any], maps: Maps, interpolation: str) -> NDArray[Any
 
 
 def rounded(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """The nearest values that `dtype` holds."""
+    """The nearest values that `dtype` holds. Halves go to the even one, where the kernels' go up."""
     if values.dtype == dtype:
         return values
     if dtype.kind == "f":

@@ -59,6 +59,17 @@ class Selection:
         """Every record that the samples are read from. A subclass's samples may each have several."""
         return self
 
+    def present(self, name: str) -> NDArray[np.bool_]:
+        """Which of the samples have a stored field."""
+        return self.stored.index.present(self.stored.fields[name], self.records)
+
+    def inline_values(self, name: str, chosen: slice = slice(None)) -> NDArray[Any] | list[Any]:
+        """The values of a field that a view gives, or else the index."""
+        return self.extras[name][chosen] if name in self.extras else self._indexed_values(name, chosen)
+
+    def _indexed_values(self, name: str, chosen: slice) -> NDArray[Any] | list[Any]:
+        return self.stored.index.values(self.stored.fields[name], self.records[chosen])
+
 
 class Locator(ABC):
     """Says where each sample of a dataset is stored. Every `Dataset` has one as `locator`; a view's wraps its parent's.

@@ -46,14 +46,14 @@ class ReadPlan:
         """Which samples have each optional field."""
         for name, field in fields.items():
             if field.inline:
-                self.inline[name] = self._gather([inline_values(selection, name) for selection in selections])
+                self.inline[name] = self._gather([selection.inline_values(name) for selection in selections])
             else:
                 own = [(selection, selection.stored.fields[name]) for selection in selections]
                 made = [(_reads(*pair), pair[0].new_ids.get(name)) for pair in own if not pair[1].inline]
                 self.reads[name] = [reads for reads, _ in made]
                 self._new_ids |= {reads: ids for reads, ids in made if ids is not None}
             if field.optional:
-                self.present[name] = self._gather([presence(selection, name) for selection in selections])
+                self.present[name] = self._gather([selection.present(name) for selection in selections])
 
     @property
     def pieces(self) -> list[Pieces]:
@@ -120,7 +120,7 @@ class ReadPlan:
         for selection in self._selections:
             if selection.stored.fields[name].inline:  # Of joined datasets, only some may hold a text in the index.
                 low, high = np.searchsorted(selection.numbers, (first, stop)).tolist()
-                held = inline_values(selection, name, slice(low, high))
+                held = selection.inline_values(name, slice(low, high))
                 for number, value in zip(selection.numbers[low:high].tolist(), held, strict=True):
                     streams[number - first] = iter([value])
         for reads in self.reads[name]:
@@ -190,17 +190,3 @@ def renumbered(values: Any, ids: Int64s) -> Any:
 
 def _reads(selection: Selection, field: Field) -> FieldReads | StackedReads:
     return StackedReads(selection, field) if isinstance(selection, Stacks) else FieldReads(selection, field)
-
-
-def inline_values(selection: Selection, name: str, chosen: slice = slice(None)) -> NDArray[Any] | list[Any]:
-    if name in selection.extras:
-        return selection.extras[name][chosen]
-    if isinstance(selection, Stacks):
-        return selection.inline_values(name)[chosen]
-    return selection.stored.index.values(selection.stored.fields[name], selection.records[chosen])
-
-
-def presence(selection: Selection, name: str) -> NDArray[np.bool_]:
-    if isinstance(selection, Stacks):
-        return selection.present(name)
-    return selection.stored.index.present(selection.stored.fields[name], selection.records)

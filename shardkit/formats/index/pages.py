@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import DamagedError
+from shardkit.formats.codecs import encode_json
 from shardkit.kernels.gather import crc32c
 from shardkit.storage.checksum import Buffer
 from shardkit.storage.ranges import ByteView, Int64s
@@ -59,7 +60,7 @@ def write_column_file(
             checksums.append(crc32c(part, checksums.pop() if size % PAGE else 0))
             size, rest = size + len(part), rest[len(part) :]
     listing = {"columns": {name: asdict(column) for name, column in columns.items()}, "meta": meta}
-    directory = json.dumps(listing, separators=(",", ":")).encode()
+    directory = encode_json(listing)
     trailer = np.array(checksums, "<u4").tobytes() + directory
     checksum = crc32c(trailer)
     file.write(trailer + _FOOTER.pack(size, len(directory), checksum, _MAGIC))

@@ -13,7 +13,7 @@ from shardkit.errors import UsageError, whole_number
 from shardkit.formats.schema import Field, role_of
 from shardkit.read.locator import Locator, Selection
 from shardkit.read.permutation import Draw, derive_key, permute
-from shardkit.read.read_plan import inline_values, presence, renumbered
+from shardkit.read.read_plan import renumbered
 from shardkit.read.views.base import Joined, identity_of, united_fields
 from shardkit.storage.ranges import Int64s
 from shardkit.text import some
@@ -103,9 +103,9 @@ class Mix(Joined):
         if role_of(label).is_per_box:
             known = selection.new_ids.get(label.name)
             return replace(selection, new_ids={label.name: ids if known is None else ids[known]})
-        values = np.asarray(inline_values(selection, label.name))
+        values = np.asarray(selection.inline_values(label.name))
         new: NDArray[Any] = np.zeros((len(values), *map(int, label.shape)), label.numpy_dtype)  # type: ignore[arg-type]
-        present = presence(selection, label.name)
+        present = selection.present(label.name)
         if _is_vector(self._parts[number]):
             new[...] = _unknown(label)
             new[..., ids] = values

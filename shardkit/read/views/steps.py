@@ -40,7 +40,10 @@ class Stacks(Selection):
         found = self.stored.index.present(self.stored.fields[name], self.steps.reshape(-1))
         return np.logical_and.reduce(found.reshape(self.steps.shape), axis=1)
 
-    def inline_values(self, name: str) -> NDArray[Any] | list[Any]:
+    def _indexed_values(self, name: str, chosen: slice) -> NDArray[Any] | list[Any]:
+        return self._stacked_values(name)[chosen]
+
+    def _stacked_values(self, name: str) -> NDArray[Any] | list[Any]:
         """A field that the index holds: one array with an axis for the steps, or a list for each sample."""
         values = self.stored.index.values(self.stored.fields[name], self.steps.reshape(-1))
         if not isinstance(values, list):
@@ -93,14 +96,8 @@ class ConsecutiveRows(View):
 
     def _stacked_extra(self, name: str, parts: list[Selection]) -> NDArray[Any]:
         """Each window's values of a field that the parent replaces, as a mix does its labels."""
-        values = [
-            part.extras[name]
-            if name in part.extras
-            else part.stored.index.values(part.stored.fields[name], part.records)
-            for part in parts
-        ]
         order = np.argsort(np.concatenate([part.numbers for part in parts]))
-        joined = np.concatenate(values)[order]
+        joined = np.concatenate([part.inline_values(name) for part in parts])[order]
         return joined.reshape(len(joined) // self._length, self._length, *joined.shape[1:])
 
 

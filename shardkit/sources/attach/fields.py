@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import DataError, UsageError
-from shardkit.formats.schema import Field
+from shardkit.formats.schema import Field, fits_shape
 from shardkit.sources.attach.classes import LABEL_TITLES, check_ids, class_ids
 from shardkit.sources.columns import Column, Numbers, Values
 from shardkit.sources.files import Fingerprint
@@ -159,11 +159,10 @@ def _as_type(field: Field, value: Any, text: Any) -> Any:
         given = given.reshape(0, *(size or 0 for size in field.shape[1:]))
     if given.dtype.kind not in "biuf" or given.ndim != len(field.shape):
         raise TypeError
-    sizes = zip(field.shape[bool(field.role) :], given.shape[bool(field.role) :], strict=True)
     with np.errstate(all="raise", under="ignore"):
         array = given.astype(field.dtype)
     is_exact = field.numpy_dtype.kind in "fc" or np.array_equal(array, given)
-    if not is_exact or any(wanted not in (None, size) for wanted, size in sizes):
+    if not is_exact or not fits_shape(given.shape[bool(field.role) :], field.shape[bool(field.role) :]):
         raise ValueError
     return array[()]
 
