@@ -4,6 +4,7 @@ import hashlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -241,17 +242,16 @@ class Order:
             joined = np.minimum(_joined(filled), steps.samples - 1)
             records = self._records(cursor, joined) if self.reads_runs else None
             positions = self._drawn(cursor, joined) if records is None else self._dataset.locator.positions_of(records)
+            upcoming = self._upcoming(cursor, steps, numbers, rank) if self.reads_runs else [None] * len(numbers)
             stop = 0
-            for number, slots, used in zip(numbers, own, filled, strict=True):
+            for number, slots, used, later in zip(numbers, own, filled, upcoming, strict=True):
                 part, stop = slice(stop, stop + len(used)), stop + len(used)
                 is_last = number == count - 1
                 after = (
                     Cursor(cursor.epoch + 1) if is_last else Cursor(cursor.epoch, steps.end_of(number), cursor.layouts)
                 )
-                step = Step(used, positions[part], len(used) - len(slots), draw, None, cursor.epoch, after)
-                if records is not None:
-                    step = step._replace(records=records[part], upcoming=self._upcoming(cursor, steps, number, rank))
-                yield step
+                stored = None if records is None else records[part]
+                yield Step(used, positions[part], len(used) - len(slots), draw, later, cursor.epoch, after, stored)
 
     def state(self, cursor: Cursor) -> dict[str, Any]:
         layouts = [list(layout) for layout in cursor.layouts]
@@ -290,15 +290,18 @@ class Order:
         """The records in these slots, for orders that follow the storage."""
         return self._blocks(cursor.epoch).records(slots, cursor.layouts, mixed) if self._shuffle == "blocks" else slots
 
-    def _upcoming(self, cursor: Cursor, steps: Steps, number: int, rank: int) -> Int64s:
-        """The records to fetch ahead at a step: those of one later step or, at the first, of all up to that one."""
+    def _upcoming(self, cursor: Cursor, steps: Steps, numbers: range, rank: int) -> Sequence[Int64s | None]:
+        """The records to fetch ahead at each step: those of one later step or, at the first, of all up to that one."""
         if self._shuffle == "blocks":
             ahead = self._blocks(cursor.epoch).window_steps(steps.batch_size)
         else:
             ahead = max(1, _STORED_AHEAD_BYTES // (self._dataset.locator.sample_bytes * steps.batch_size))
-        numbers = range(number + ahead if number else 0, min(len(steps), number + ahead + 1))
-        slots = _joined([steps.slots(later, rank) for later in numbers])
-        return self._records(cursor, slots, mixed=False)
+        later = range(numbers.start + ahead if numbers.start else 0, min(len(steps), numbers.stop + ahead))
+        slots = [steps.slots(number, rank) for number in later]
+        records = self._records(cursor, _joined(slots), mixed=False)
+        bounds = list(accumulate(map(len, slots), initial=0))
+        stops = [bounds[min(number + ahead + 1 - later.start, len(slots))] for number in numbers]
+        return [records[first:stop] for first, stop in pairwise([0, *stops])]
 
 
 def _joined(ranges: list[range]) -> Int64s:

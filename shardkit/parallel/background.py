@@ -9,7 +9,7 @@ from functools import partial
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
-_LOOK_SECONDS = 0.1
+LOOK_SECONDS = 0.1
 _IDLE_SECONDS = 5.0
 Result = TypeVar("Result")
 _own = threading.local()
@@ -83,7 +83,7 @@ def check_stop() -> None:
 
 def wait_for(has_happened: Callable[[float], object]) -> None:
     """Call something like `Event.wait` until it returns true."""
-    while not has_happened(_LOOK_SECONDS):
+    while not has_happened(LOOK_SECONDS):
         check_stop()
 
 
@@ -91,7 +91,7 @@ def result_of(future: Future[Result]) -> Result:
     """`future.result()`, as a wait that can be stopped."""
     while not future.done():
         with suppress(TimeoutError):
-            future.exception(_LOOK_SECONDS)
+            future.exception(LOOK_SECONDS)
         check_stop()
     return future.result()
 
@@ -100,4 +100,4 @@ def pause(seconds: float) -> None:
     end = monotonic() + seconds
     while (left := end - monotonic()) > 0:
         check_stop()
-        sleep(min(left, _LOOK_SECONDS))
+        sleep(min(left, LOOK_SECONDS))

@@ -1,6 +1,7 @@
-"""urllib's handling of proxies, redirects and cookies, over connections that stay open.
+"""GET requests through proxies and redirects, over connections that stay open. `http.client` parses the replies.
 
 urllib3 and aiohttp quote URLs again, which breaks signatures, and copy every byte on its way to the caller's buffer.
+urllib's opener closes each connection, and its sockets give up the GIL a dozen times for each request.
 """
 
 import io
@@ -14,50 +15,90 @@ import sys
 import urllib.request
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
 from http.client import HTTPConnection, HTTPResponse, HTTPSConnection
+from http.cookiejar import CookieJar
 from importlib import import_module
-from time import monotonic
-from typing import Any, cast
-from urllib.error import HTTPError
+from time import monotonic, perf_counter
+from typing import Any, NamedTuple, cast
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
+from shardkit.parallel.background import LOOK_SECONDS, check_stop
+from shardkit.storage.ranges import Arrivals
 from shardkit.storage.remote.failures import AnswerError
-from shardkit.storage.urls import origin_of
+from shardkit.storage.urls import is_web, origin_of
 
 _IDLE_SECONDS = 15.0  # Routers forget a silent connection without a word.
 _LARGEST_SKIPPED = 64 << 10
-_LEAST_AWAITED = 256 << 10
 _SESSION_BUFFER = 4 << 20  # With aiohttp's default, reading pauses and resumes for every packet.
 _BARE_PERCENT = re.compile("%(?![0-9a-fA-F]{2})")
-_PROXY_KEY = "Proxy-authorization"
-_idle: dict[HTTPConnection, tuple[object, float]] = {}
-"""Each one's route and last use. One table for all servers, so that many hosts do not use up the descriptors."""
+_MOST_REDIRECTS = 10
 _MOST_IDLE = 128
+_idle: dict["_Connection", float] = {}
+"""Each one's last use. One table for all servers, so that many hosts do not use up the descriptors."""
 
 
 class Client:
     """Sends GET requests, from any number of threads."""
 
     def __init__(self) -> None:
-        self._opener = urllib.request.OpenerDirector()
-        plain = urllib.request.ProxyHandler, urllib.request.HTTPCookieProcessor, urllib.request.UnknownHandler
-        for handler in (*plain, _Sender, _Redirects):
-            self._opener.add_handler(handler())
+        self._proxies, self._cookies, self._has_cookies = urllib.request.getproxies(), CookieJar(), False
 
     @contextmanager
     def get(self, url: str, headers: Mapping[str, str], stall: float) -> Iterator[HTTPResponse]:
         """A reply of status 200, 206 or 416. It times out after `stall` seconds without a byte."""
-        address, credentials = as_sent(url)
-        try:
-            reply = self._opener.open(urllib.request.Request(address, headers={**headers, **credentials}), None, stall)
-        except HTTPError as error:
-            raise OSError("the server redirects in a circle, or away from the web") from error
-        try:
-            yield _checked(reply)
-        finally:
-            _release(reply)
+        headers = {name.title(): value for name, value in headers.items()}
+        for _ in range(1 + _MOST_REDIRECTS):
+            address, credentials = as_sent(url)
+            headers.update(credentials)
+            connection, reply = self._send(address, headers, stall)
+            try:
+                if "set-cookie" in reply.headers:
+                    self._cookies.extract_cookies(reply, urllib.request.Request(address, headers=headers))
+                    self._has_cookies = True
+                if reply.status not in (301, 302, 303, 307, 308) or "location" not in reply.headers:
+                    yield _checked(reply)
+                    return
+                _skip_body(reply)
+            finally:
+                connection.release(reply)
+            if not is_web(url := urljoin(address, quote(reply.headers["location"], string.punctuation, "latin-1"))):
+                break
+            if origin_of(as_sent(url)[0]) != origin_of(address):  # These are only for the server they were given for.
+                headers = {name: headers[name] for name in headers if name not in ("Authorization", "Cookie", "Host")}
+        raise OSError("the server redirects in a circle, or away from the web")
+
+    def _send(self, address: str, headers: dict[str, str], stall: float) -> tuple["_Connection", HTTPResponse]:
+        if self._has_cookies:
+            self._cookies.add_cookie_header(request := urllib.request.Request(address, headers=headers))
+            headers = {**headers, **request.unredirected_hdrs}
+        route, target, added = self._way_to(address)
+        lines = [f"GET {target} HTTP/1.1", *(f"{name}: {value}" for name, value in {**added, **headers}.items())]
+        if not all(line.replace("\t", "").isprintable() for line in lines):
+            raise ValueError("Invalid header value")
+        message = "\r\n".join([*lines, "", ""]).encode()
+        if connection := _take_idle(route):
+            with suppress(ConnectionError, ssl.SSLEOFError):  # The server has closed it meanwhile.
+                return connection, connection.send(message, stall)
+        connection = _Connection(route, stall)
+        return connection, connection.send(message, stall)
+
+    def _way_to(self, address: str) -> tuple["_Route", str, dict[str, str]]:
+        """Where to connect, what to ask for there, and the headers that this takes."""
+        scheme, host, path, query, _ = urlsplit(address)
+        target = (path or "/") + (query and f"?{query}")
+        added = {"Host": host.removesuffix(":443" if scheme == "https" else ":80")}
+        if not (proxy := self._proxies.get(scheme)) or urllib.request.proxy_bypass(host):
+            return _Route(host, _trusted(scheme)), target, added
+        kind, _, rest = proxy.rpartition("://")
+        if kind.lower() not in ("", "http", "https"):
+            raise NotImplementedError(f"{scheme}_proxy names a {kind} proxy, and only HTTP proxies are supported")
+        user, _, place = rest.rpartition("@")
+        place, key = place.partition("/")[0], _basic("Proxy-Authorization", user)
+        if scheme == "https":
+            return _Route(place, _trusted(scheme), host, tuple(key.items())), target, added
+        return _Route(place, _trusted(kind.lower())), f"http://{host}{target}", {**added, **key}
 
 
 class SessionClient(Client):
@@ -76,22 +117,33 @@ class SessionClient(Client):
         async def send() -> Any:
             return await (await system.set_session()).get(system.encode_url(address), **options)
 
+        def receive(buffer: memoryview) -> int:
+            data = head.read(len(buffer)) or self._backend.run(partial(response.content.read, len(buffer)))
+            buffer[: len(data)] = data
+            return len(data)
+
         response = self._backend.run(send)
         try:
-            with HTTPResponse(cast(socket.socket, _Relayed(response, self._backend.run))) as reply:
-                reply.begin()
+            # Parsed again, so that both clients' replies get the same checks.
+            lines = [b": ".join(pair) for pair in response.raw_headers if pair[0].lower() != b"transfer-encoding"]
+            status = f"HTTP/1.1 {response.status} {response.reason}".encode(errors="replace")
+            head = io.BytesIO(b"\r\n".join([status, *lines, b"\r\n"]))
+            with _Incoming(receive).reply() as reply:
                 yield _checked(reply)
         finally:
             system.loop.call_soon_threadsafe(response.release)
 
 
-class _Relayed(io.RawIOBase):
-    """An aiohttp response as the socket that HTTPResponse reads, so that both clients' replies get the same checks."""
+class _Incoming(io.RawIOBase):
+    """The bytes of one reply, as the socket that HTTPResponse reads."""
 
-    def __init__(self, response: Any, run: Callable[[Any], bytes]) -> None:
-        lines = [b": ".join(pair) for pair in response.raw_headers if pair[0].lower() != b"transfer-encoding"]
-        status = f"HTTP/1.1 {response.status} {response.reason}".encode(errors="replace")
-        self._head, self._body, self._run = io.BytesIO(b"\r\n".join([status, *lines, b"\r\n"])), response.content, run
+    def __init__(self, receive: Callable[[memoryview], int]) -> None:
+        self._receive = receive
+
+    def reply(self) -> HTTPResponse:
+        reply = HTTPResponse(cast(socket.socket, self))
+        reply.begin()
+        return reply
 
     def makefile(self, mode: str) -> io.BufferedReader:
         return io.BufferedReader(self)
@@ -100,9 +152,78 @@ class _Relayed(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._head.read(len(buffer)) or self._run(partial(self._body.read, len(buffer)))
-        buffer[: len(data)] = data
-        return len(data)
+        check_stop()
+        count = self._receive(buffer)
+        Arrivals.latest = perf_counter()
+        return count
+
+
+class _Route(NamedTuple):
+    host: str
+    trusted: ssl.SSLContext | None
+    tunnel: str | None = None
+    tunnel_headers: tuple[tuple[str, str], ...] = ()
+
+
+class _Connection:
+    """A socket whose waits are short, so that a request can be stopped and a slow one shows its progress."""
+
+    def __init__(self, route: _Route, stall: float) -> None:
+        self.route = route
+        opener = HTTPSConnection(route.host, context=route.trusted) if route.trusted else HTTPConnection(route.host)
+        opener.timeout = stall
+        if route.tunnel:
+            opener.set_tunnel(route.tunnel, headers=dict(route.tunnel_headers))
+        with closing(opener):
+            opener.connect()
+            self.socket, opener.sock = opener.sock, None
+        # Where the kernel can keep the time, one call without the GIL receives a whole range.
+        self._waits_for_all = sys.platform == "linux" and not route.trusted
+        self.socket.settimeout(None if self._waits_for_all else LOOK_SECONDS)
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO) if self._waits_for_all else ():
+            self.socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(LOOK_SECONDS * 1e6)))
+
+    def send(self, message: bytes, stall: float) -> HTTPResponse:
+        try:
+            self.socket.sendall(message)
+            return _Incoming(partial(self._receive, stall)).reply()
+        except BaseException:
+            self.socket.close()
+            raise
+
+    def release(self, reply: HTTPResponse) -> None:
+        is_reusable = reply.isclosed() and not reply.length and not reply.will_close
+        reply.close()
+        if not is_reusable:
+            self.socket.close()
+            return
+        _idle[self] = monotonic()
+        for oldest in list(_idle)[:-_MOST_IDLE]:
+            if _idle.pop(oldest, None):
+                oldest.socket.close()
+
+    def _receive(self, stall: float, buffer: memoryview) -> int:
+        # BufferedReader asks for more than its own buffer only if HTTPResponse expects that much.
+        flags = socket.MSG_WAITALL if self._waits_for_all and len(buffer) > io.DEFAULT_BUFFER_SIZE else 0
+        end = monotonic() + stall
+        while True:
+            try:
+                return self.socket.recv_into(buffer, len(buffer), flags)
+            except (BlockingIOError, TimeoutError):
+                if monotonic() > end:
+                    raise TimeoutError from None
+            check_stop()
+
+
+def _take_idle(route: _Route) -> _Connection | None:
+    """No lock is needed: a connection belongs to the thread that pops it."""
+    for connection, since in reversed(_idle.copy().items()):
+        is_old = monotonic() - since > _IDLE_SECONDS
+        if (is_old or connection.route == route) and _idle.pop(connection, None) is not None:
+            if not is_old:
+                return connection
+            connection.socket.close()
+    return None
 
 
 def _checked(reply: HTTPResponse) -> HTTPResponse:
@@ -112,32 +233,10 @@ def _checked(reply: HTTPResponse) -> HTTPResponse:
     return reply
 
 
-@contextmanager
-def receiver(reply: Any) -> Iterator[Callable[[memoryview], int]]:
-    """A `readinto` for the reply's body. Without TLS it waits in the kernel, and so takes the GIL only once."""
-    sock: Any = hasattr(reply, "way") and reply.way[1].sock
-    stall: float = sock and sock.gettimeout()
-    if sys.platform != "linux" or type(sock) is not socket.socket or (reply.length or 0) < _LEAST_AWAITED:
-        yield reply.readinto
-        return
-
-    def receive(out: memoryview) -> int:
-        if head := early.readinto(out):
-            return head
-        try:
-            count = sock.recv_into(out, min(len(out), reply.length), socket.MSG_WAITALL) if reply.length else 0
-        except BlockingIOError:
-            raise TimeoutError from None
-        reply.length -= count
-        return count
-
-    early = io.BytesIO(reply.read1(len(reply.peek())))  # What came with the headers.
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(stall), int(stall % 1 * 1e6)))
-    sock.settimeout(None)
-    yield receive
-    sock.settimeout(stall)
-    if not reply.length:
-        reply.read()  # Marks its end.
+def _skip_body(reply: HTTPResponse) -> None:
+    """Read a short body that nobody wants, so that the connection can be used again."""
+    with suppress(Exception):
+        reply.read(_LARGEST_SKIPPED)
 
 
 @lru_cache(1024)
@@ -149,93 +248,22 @@ def as_sent(url: str) -> tuple[str, Mapping[str, str]]:
     address = f"{parts.scheme}://{host if host.isascii() else host.encode('idna').decode()}"
     address = urljoin(address, path) if "./" in path and not path.startswith("//") else address + path
     query = quote(parts.query, string.punctuation, errors="surrogateescape")
+    return f"{address}?{query}" if query else address, _basic("Authorization", user)
+
+
+def _basic(header: str, user: str) -> dict[str, str]:
     key = b64encode(unquote_to_bytes(user if ":" in user else f"{user}:")).decode()
-    return f"{address}?{query}" if query else address, {"Authorization": f"Basic {key}"} if user else {}
+    return {header: f"Basic {key}"} if user else {}
 
 
-class _Sender(urllib.request.BaseHandler):
-    def http_open(self, request: Any) -> HTTPResponse:
-        headers, tunnel = dict(request.header_items()), request._tunnel_host
-        for_proxy = {_PROXY_KEY: headers.pop(_PROXY_KEY)} if tunnel and _PROXY_KEY in headers else {}
-        trusted = _trusted(os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR")) if request.type == "https" else None
-        route = request.host, tunnel, trusted
-        if connection := _take_idle(route):
-            with suppress(ConnectionError, ssl.SSLEOFError):  # The server has closed it meanwhile.
-                connection.sock.settimeout(request.timeout)
-                return _send(connection, route, request.selector, headers)
-        connection = HTTPSConnection(request.host, context=trusted) if trusted else HTTPConnection(request.host)
-        connection.timeout = request.timeout
-        if tunnel:
-            connection.set_tunnel(tunnel, headers=for_proxy)
-        return _send(connection, route, request.selector, headers)
-
-    https_open = http_open
-
-
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    def http_response(self, request: Any, reply: Any) -> Any:
-        if reply.status not in (301, 302, 303, 307, 308) or "location" not in reply.headers:
-            return reply
-        _skip_body(reply)
-        _release(reply)
-        return self.http_error_302(request, reply, reply.status, reply.reason, reply.headers)
-
-    https_response = http_response
-
-    def redirect_request(self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
-        """Passwords, tokens and cookies go only to the server that they were given for."""
-        address, credentials = as_sent(newurl)
-        is_same = urlsplit(address)[:2] == urlsplit(req.full_url)[:2]
-        private = (_PROXY_KEY,) if is_same else (_PROXY_KEY, "Authorization", "Cookie", "Host")
-        kept = {name: value for name, value in req.headers.items() if name not in private}
-        return urllib.request.Request(address, headers={**kept, **credentials})
+def _trusted(scheme: str) -> ssl.SSLContext | None:
+    return _authorities(os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR")) if scheme == "https" else None
 
 
 @lru_cache(4)
-def _trusted(*variables: str | None) -> ssl.SSLContext:
+def _authorities(*variables: str | None) -> ssl.SSLContext:
     """The system's authorities, which take long to load. OpenSSL reads the variables itself."""
     return ssl.create_default_context()
-
-
-def _send(connection: HTTPConnection, route: object, target: str, headers: dict[str, str]) -> HTTPResponse:
-    try:
-        connection.request("GET", target, headers=headers)
-        reply: Any = connection.getresponse()
-    except BaseException:
-        connection.close()
-        raise
-    reply.way = route, connection
-    return reply
-
-
-def _skip_body(reply: HTTPResponse) -> None:
-    """Read a short body that nobody wants, so that the connection can be used again."""
-    with suppress(Exception):
-        reply.read(_LARGEST_SKIPPED)
-
-
-def _release(reply: Any) -> None:
-    route, connection = reply.way
-    is_reusable = reply.isclosed() and not reply.length and not reply.will_close
-    reply.close()
-    if not is_reusable:
-        connection.close()
-        return
-    _idle[connection] = route, monotonic()
-    for oldest in list(_idle)[:-_MOST_IDLE]:
-        if _idle.pop(oldest, None):
-            oldest.close()
-
-
-def _take_idle(route: object) -> HTTPConnection | None:
-    """No lock is needed: a connection belongs to the thread that pops it."""
-    for connection, (leads_to, since) in reversed(_idle.copy().items()):
-        is_old = monotonic() - since > _IDLE_SECONDS
-        if (is_old or leads_to == route) and _idle.pop(connection, None) is not None:
-            if not is_old:
-                return connection
-            connection.close()
-    return None
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,23 +6,18 @@ import re
 import tempfile
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from http.client import HTTPResponse
-from time import perf_counter
 from typing import IO, NamedTuple
 
 from shardkit.errors import StorageError, storage_errors
-from shardkit.parallel.background import check_stop
-from shardkit.storage.ranges import Arrivals
-from shardkit.storage.remote.connections import Client, receiver
+from shardkit.storage.remote.connections import Client
 from shardkit.storage.store import FileStatus
 from shardkit.storage.urls import origin_of
 from shardkit.text import Notices
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
-_FIRST_STEP = 16 << 10
-_STEP_SECONDS = 0.1
 _PIECE = 1 << 20
 _MOST_COPIES = 128
 
@@ -52,8 +47,7 @@ class Web:
                 size = _size_in(reply, offset, len(out))
                 if size is None or (reply.status == 200 and (offset or size > len(out))):
                     raise _ignores_ranges(link.url)
-                with receiver(reply) as receive:
-                    return _fill(receive, out), size
+                return reply.readinto(out), size
         if reply.status == 416:  # Past the end, though perhaps only of the compressed bytes.
             with self._get(link, stall, "bytes=0-0") as reply:
                 if not _encoding(link, reply):
@@ -137,20 +131,6 @@ def _encoding(link: Link, reply: HTTPResponse) -> str:
     return "" if link.is_verbatim or is_own or not re.search("gzip|deflate|br|zstd|compress", name) else name
 
 
-def _fill(read_into: Callable[[memoryview], int], out: memoryview) -> int:
-    """Receive straight into `out`: in large steps on a quick link, and in small ones that show progress on a slow."""
-    done, step = 0, _FIRST_STEP
-    while done < len(out):
-        check_stop()
-        began = perf_counter()
-        if not (count := read_into(out[done : done + step])):
-            break
-        Arrivals.latest = now = perf_counter()
-        done += count
-        step = max(_FIRST_STEP, min(16 * step, int(count * _STEP_SECONDS / max(now - began, 1e-9))))
-    return done
-
-
 def _decoded(link: Link, reply: HTTPResponse) -> Iterator[bytes]:
     """A whole file's bytes, in pieces of bounded size."""
     if reply.status != 200:
@@ -163,8 +143,6 @@ def _decoded(link: Link, reply: HTTPResponse) -> Iterator[bytes]:
     body = gzip.GzipFile(fileobj=reply) if encoding == "gzip" else reply
     inflater = zlib.decompressobj() if encoding == "deflate" else None
     while piece := body.read1(_PIECE):
-        check_stop()
-        Arrivals.latest = perf_counter()
         while inflater and piece:
             yield inflater.decompress(piece, _PIECE)
             piece = inflater.unconsumed_tail
