@@ -2,8 +2,10 @@
 
 import gzip
 import random
+import threading
 import zlib
 from base64 import b64encode
+from concurrent.futures import CancelledError
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -11,6 +13,7 @@ import fsspec
 import pytest
 
 import shardkit
+from shardkit.parallel.background import Background
 from shardkit.storage import store_for
 from shardkit.storage.store import TooLargeError
 from tests.datasets import write_numbered
@@ -174,6 +177,44 @@ def test_the_proxy_variables_are_honoured(monkeypatch, client, is_exempt):
         assert_reads(server.url + SIGNED)
     assert (bool(server.seen), bool(proxy.seen)) == (is_exempt, not is_exempt)
     assert all(seen.path == server.url + SIGNED and seen.headers["Proxy-Authorization"] for seen in proxy.seen)
+
+
+@pytest.mark.parametrize("form", ["bob:k%40y@{}", "http://bob:k@y@{}/"])
+def test_a_proxy_may_be_given_as_people_type_it(monkeypatch, form):
+    with Scripted(plain) as server, Scripted(plain) as proxy:
+        monkeypatch.setenv("http_proxy", form.format(proxy.url.removeprefix("http://")))
+        monkeypatch.setenv("no_proxy", "")
+        assert_reads(f"{server.url}/file")
+    assert {(seen.headers["Host"], seen.headers["Proxy-Authorization"]) for seen in proxy.seen} == {
+        (server.url.removeprefix("http://"), f"Basic {b64encode(b'bob:k@y').decode()}")
+    }
+
+
+def test_a_socks_proxy_is_named_and_not_gone_round(monkeypatch):
+    with Scripted(plain) as server, Scripted(plain) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("http", "socks5"))
+        monkeypatch.setenv("no_proxy", "")
+        with pytest.raises(shardkit.StorageError, match="http_proxy names a socks5 proxy"):
+            assert_reads(f"{server.url}/file")
+    assert server.connections == proxy.connections == 0
+
+
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_a_request_can_be_stopped_before_its_reply_begins(tls, tmp_path, monkeypatch, is_secure):
+    asked, ended = threading.Event(), threading.Event()
+
+    def read():
+        with pytest.raises(CancelledError):
+            store_for(server.url).read(f"{server.url}/file")
+        ended.set()
+
+    be_impatient(monkeypatch, stall=3600)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+    with Scripted(lambda _: asked.set() or server.stopping.wait(), tls if is_secure else None) as server:
+        with Background(1) as threads:
+            threads.submit(read)
+            assert asked.wait(60)
+        assert ended.wait(60)
 
 
 def test_https_refuses_an_unknown_authority_at_once_and_its_advice_works(tls, tmp_path, monkeypatch):

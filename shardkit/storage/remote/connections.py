@@ -1,4 +1,4 @@
-"""GET requests through proxies and redirects, over connections that stay open. `http.client` parses the replies.
+"""GET requests through proxies and redirects, over connections that stay open.
 
 urllib3 and aiohttp quote URLs again, which breaks signatures, and copy every byte on its way to the caller's buffer.
 urllib's opener closes each connection, and its sockets give up the GIL a dozen times for each request.
@@ -14,25 +14,28 @@ import struct
 import sys
 import urllib.request
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
-from http.client import HTTPConnection, HTTPResponse, HTTPSConnection
+from http.client import HTTPConnection, HTTPSConnection
 from http.cookiejar import CookieJar
 from importlib import import_module
-from time import monotonic, perf_counter
-from typing import Any, NamedTuple, cast
+from time import monotonic
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
 from shardkit.parallel.background import LOOK_SECONDS, check_stop
-from shardkit.storage.ranges import Arrivals
 from shardkit.storage.remote.failures import AnswerError
+from shardkit.storage.remote.replies import Reply
 from shardkit.storage.urls import is_web, origin_of
 
 _IDLE_SECONDS = 15.0  # Routers forget a silent connection without a word.
 _LARGEST_SKIPPED = 64 << 10
 _SESSION_BUFFER = 4 << 20  # With aiohttp's default, reading pauses and resumes for every packet.
 _BARE_PERCENT = re.compile("%(?![0-9a-fA-F]{2})")
+_LINE_BREAK = re.compile("[\r\n]")
+_PRIVATE = ("Authorization", "Proxy-Authorization", "Cookie", "Host")
+"""The headers that go only to the server that they were given for."""
 _MOST_REDIRECTS = 10
 _MOST_IDLE = 128
 _idle: dict["_Connection", float] = {}
@@ -46,7 +49,7 @@ class Client:
         self._proxies, self._cookies, self._has_cookies = urllib.request.getproxies(), CookieJar(), False
 
     @contextmanager
-    def get(self, url: str, headers: Mapping[str, str], stall: float) -> Iterator[HTTPResponse]:
+    def get(self, url: str, headers: Mapping[str, str], stall: float) -> Iterator[Reply]:
         """A reply of status 200, 206 or 416. It times out after `stall` seconds without a byte."""
         headers = {name.title(): value for name, value in headers.items()}
         for _ in range(1 + _MOST_REDIRECTS):
@@ -54,28 +57,28 @@ class Client:
             headers.update(credentials)
             connection, reply = self._send(address, headers, stall)
             try:
-                if "set-cookie" in reply.headers:
+                if "set-cookie" in reply.fields:
                     self._cookies.extract_cookies(reply, urllib.request.Request(address, headers=headers))
                     self._has_cookies = True
-                if reply.status not in (301, 302, 303, 307, 308) or "location" not in reply.headers:
+                if reply.status not in (301, 302, 303, 307, 308) or "location" not in reply.fields:
                     yield _checked(reply)
                     return
                 _skip_body(reply)
             finally:
                 connection.release(reply)
-            if not is_web(url := urljoin(address, quote(reply.headers["location"], string.punctuation, "latin-1"))):
+            if not is_web(url := urljoin(address, quote(reply.fields["location"], string.punctuation, "latin-1"))):
                 break
-            if origin_of(as_sent(url)[0]) != origin_of(address):  # These are only for the server they were given for.
-                headers = {name: headers[name] for name in headers if name not in ("Authorization", "Cookie", "Host")}
+            if origin_of(as_sent(url)[0]) != origin_of(address):
+                headers = {name: value for name, value in headers.items() if name not in _PRIVATE}
         raise OSError("the server redirects in a circle, or away from the web")
 
-    def _send(self, address: str, headers: dict[str, str], stall: float) -> tuple["_Connection", HTTPResponse]:
+    def _send(self, address: str, headers: dict[str, str], stall: float) -> tuple["_Connection", Reply]:
         if self._has_cookies:
             self._cookies.add_cookie_header(request := urllib.request.Request(address, headers=headers))
             headers = {**headers, **request.unredirected_hdrs}
         route, target, added = self._way_to(address)
         lines = [f"GET {target} HTTP/1.1", *(f"{name}: {value}" for name, value in {**added, **headers}.items())]
-        if not all(line.replace("\t", "").isprintable() for line in lines):
+        if _LINE_BREAK.search("".join(lines)):
             raise ValueError("Invalid header value")
         message = "\r\n".join([*lines, "", ""]).encode()
         if connection := _take_idle(route):
@@ -108,7 +111,7 @@ class SessionClient(Client):
         self._backend = backend
 
     @contextmanager
-    def get(self, url: str, headers: Mapping[str, str], stall: float) -> Iterator[HTTPResponse]:
+    def get(self, url: str, headers: Mapping[str, str], stall: float) -> Iterator[Reply]:
         system, address = self._backend.system, as_sent(url)[0]
         address = origin_of(url) + address.removeprefix(origin_of(address))  # aiohttp takes the password from it.
         timeout = import_module("aiohttp").ClientTimeout(sock_connect=stall, sock_read=stall)
@@ -128,34 +131,10 @@ class SessionClient(Client):
             lines = [b": ".join(pair) for pair in response.raw_headers if pair[0].lower() != b"transfer-encoding"]
             status = f"HTTP/1.1 {response.status} {response.reason}".encode(errors="replace")
             head = io.BytesIO(b"\r\n".join([status, *lines, b"\r\n"]))
-            with _Incoming(receive).reply() as reply:
+            with Reply(receive) as reply:
                 yield _checked(reply)
         finally:
             system.loop.call_soon_threadsafe(response.release)
-
-
-class _Incoming(io.RawIOBase):
-    """The bytes of one reply, as the socket that HTTPResponse reads."""
-
-    def __init__(self, receive: Callable[[memoryview], int]) -> None:
-        self._receive = receive
-
-    def reply(self) -> HTTPResponse:
-        reply = HTTPResponse(cast(socket.socket, self))
-        reply.begin()
-        return reply
-
-    def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(self)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        check_stop()
-        count = self._receive(buffer)
-        Arrivals.latest = perf_counter()
-        return count
 
 
 class _Route(NamedTuple):
@@ -183,15 +162,15 @@ class _Connection:
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO) if self._waits_for_all else ():
             self.socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(LOOK_SECONDS * 1e6)))
 
-    def send(self, message: bytes, stall: float) -> HTTPResponse:
+    def send(self, message: bytes, stall: float) -> Reply:
         try:
             self.socket.sendall(message)
-            return _Incoming(partial(self._receive, stall)).reply()
+            return Reply(partial(self._receive, stall))
         except BaseException:
             self.socket.close()
             raise
 
-    def release(self, reply: HTTPResponse) -> None:
+    def release(self, reply: Reply) -> None:
         is_reusable = reply.isclosed() and not reply.length and not reply.will_close
         reply.close()
         if not is_reusable:
@@ -203,7 +182,7 @@ class _Connection:
                 oldest.socket.close()
 
     def _receive(self, stall: float, buffer: memoryview) -> int:
-        # BufferedReader asks for more than its own buffer only if HTTPResponse expects that much.
+        # BufferedReader asks for more than its own buffer only if Reply expects that much.
         flags = socket.MSG_WAITALL if self._waits_for_all and len(buffer) > io.DEFAULT_BUFFER_SIZE else 0
         end = monotonic() + stall
         while True:
@@ -226,14 +205,14 @@ def _take_idle(route: _Route) -> _Connection | None:
     return None
 
 
-def _checked(reply: HTTPResponse) -> HTTPResponse:
+def _checked(reply: Reply) -> Reply:
     if reply.status not in (200, 206, 416):
         _skip_body(reply)
-        raise AnswerError(reply.status, reply.reason, reply.headers)
+        raise AnswerError(reply.status, reply.reason, reply.fields)
     return reply
 
 
-def _skip_body(reply: HTTPResponse) -> None:
+def _skip_body(reply: Reply) -> None:
     """Read a short body that nobody wants, so that the connection can be used again."""
     with suppress(Exception):
         reply.read(_LARGEST_SKIPPED)

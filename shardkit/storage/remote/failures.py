@@ -4,7 +4,6 @@ import ssl
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from email.message import Message
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
@@ -23,7 +22,7 @@ class BusyError(StorageError):
 class AnswerError(OSError):
     """A web server's reply with a status other than success."""
 
-    def __init__(self, code: int, reason: str, headers: Message) -> None:
+    def __init__(self, code: int, reason: str, headers: Mapping[str, str]) -> None:
         super().__init__(f"the server answered {code} {reason}")
         self.code, self.headers = code, headers
 

@@ -8,11 +8,11 @@ import threading
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from http.client import HTTPResponse
 from typing import IO, NamedTuple
 
 from shardkit.errors import StorageError, storage_errors
 from shardkit.storage.remote.connections import Client
+from shardkit.storage.remote.replies import Reply
 from shardkit.storage.store import FileStatus
 from shardkit.storage.urls import origin_of
 from shardkit.text import Notices
@@ -72,7 +72,7 @@ class Web:
     def status(self, link: Link, stall: float) -> FileStatus:
         """Asked by GET, not HEAD, because a signed URL is valid for one method only."""
         with self._get(link, stall, "bytes=0-0") as reply:
-            if reply.headers.get_content_type() == "text/html" and reply.status != 416:
+            if reply.fields.get("content-type", "").lower().startswith("text/html") and reply.status != 416:
                 raise FileNotFoundError  # A folder's index, or a page for any address.
             version = _version(reply)
             if not _encoding(link, reply):
@@ -84,7 +84,7 @@ class Web:
             self._copies.pop((link.url, ""), None)  # Without a version, it may have changed.
             return FileStatus(self._copy(link, version, stall).seek(0, io.SEEK_END), version)
 
-    def _get(self, link: Link, stall: float, span: str | None) -> AbstractContextManager[HTTPResponse]:
+    def _get(self, link: Link, stall: float, span: str | None) -> AbstractContextManager[Reply]:
         headers = {"User-Agent": "shardkit", "Accept": "*/*", **link.headers, "Accept-Encoding": "identity"}
         return self._client.get(link.url, {**headers, "Range": span} if span else headers, stall)
 
@@ -107,11 +107,11 @@ class Web:
         return self._copies[link.url, version]
 
 
-def _size_in(reply: HTTPResponse, offset: int, length: int) -> int | None:
+def _size_in(reply: Reply, offset: int, length: int) -> int | None:
     """The whole file's size, from the reply to a request for a range."""
     if reply.status == 200:
         return reply.length
-    span = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+    span = _CONTENT_RANGE.fullmatch(reply.fields.get("content-range", ""))
     if reply.status == 416:
         return int(span[2]) if span else 0
     if not span or span[1] != str(offset) or (reply.length or 0) > length:
@@ -119,19 +119,19 @@ def _size_in(reply: HTTPResponse, offset: int, length: int) -> int | None:
     return int(span[2])
 
 
-def _version(reply: HTTPResponse) -> str:
-    return reply.headers.get("ETag") or reply.headers.get("Last-Modified", "")
+def _version(reply: Reply) -> str:
+    return reply.fields.get("etag") or reply.fields.get("last-modified", "")
 
 
-def _encoding(link: Link, reply: HTTPResponse) -> str:
+def _encoding(link: Link, reply: Reply) -> str:
     """What the server has applied, although it was asked not to. Some say gzip of any file whose name ends so."""
-    name = reply.headers.get("Content-Encoding", "").strip().lower().removeprefix("x-")
+    name = reply.fields.get("content-encoding", "").strip().lower().removeprefix("x-")
     is_own = name == "gzip" and link.url.partition("?")[0].lower().endswith((".gz", ".tgz"))
     # Uploaders also leave words here that name no compression, such as aws-chunked or utf-8.
     return "" if link.is_verbatim or is_own or not re.search("gzip|deflate|br|zstd|compress", name) else name
 
 
-def _decoded(link: Link, reply: HTTPResponse) -> Iterator[bytes]:
+def _decoded(link: Link, reply: Reply) -> Iterator[bytes]:
     """A whole file's bytes, in pieces of bounded size."""
     if reply.status != 200:
         raise OSError("the server sent a part of the file when asked for all")
