@@ -61,8 +61,9 @@ class BufferPool:
         wanted = _size_class(max(size, 1))
         with self._lock:
             self._collect()
-            fitting = [at for at, memory in enumerate(self._idle) if size <= len(memory) <= 2 * wanted]
-            memory = self._idle.pop(min(fitting, key=lambda at: len(self._idle[at]))) if fitting else None
+            sizes = list(map(len, self._idle))
+            fitting = [held for held in set(sizes) if size <= held <= 2 * wanted]
+            memory = self._idle.pop(sizes.index(min(fitting))) if fitting else None
             self._lent += wanted if memory is None else len(memory)
             if memory is None:
                 self._trim(self.limit - self._lent)

@@ -7,13 +7,13 @@ import random
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from time import monotonic
 from traceback import walk_stack
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from shardkit.errors import ShardkitError
 from shardkit.parallel.background import check_stop, pause, wait_for
@@ -26,6 +26,8 @@ _FIRST_AT_ONCE = 8
 _LONGEST_PAUSE = 30.0
 _BETWEEN_NOTICES = 60.0
 Reply = TypeVar("Reply")
+_Turn: TypeAlias = "threading.Lock"
+"""Released when its request may run. An Event would be ten objects for the garbage collector to go through."""
 _jitter = random.SystemRandom()
 
 
@@ -43,6 +45,7 @@ class Patience:
     silent: float = 3.0
     """How long to wait for a busy server without a notice."""
 
+    @lru_cache(16)  # noqa: B019
     def within(self, timeout: float | None) -> "Patience":
         """Shorter limits, so that a request fails and names its cause before a Loader's `timeout` ends."""
         if not timeout:
@@ -77,16 +80,17 @@ class Pace:
     def __init__(self) -> None:
         self.at_once = _FIRST_AT_ONCE
         self._lock = threading.Lock()
-        self._running = 0
-        self._waiting: deque[threading.Event] = deque()
+        self._running: set[_Turn] = set()
+        self._waiting: deque[_Turn] = deque()
         self._halved = self._succeeded = self._resume = self._next_notice = -float("inf")
 
     def retried(self, url: str, action: str, attempt: Callable[[], Reply], patience: Patience) -> Reply:
         """Try again, ever more slowly, after any failure that may pass. A stall counts as two failures."""
-        failures, refusals, busy_since, has_turn = 0, 0, None, False
-        with ExitStack() as turn:
+        failures, refusals, busy_since, turn = 0, 0, None, threading.Lock()
+        try:
             while True:
-                has_turn = has_turn or turn.enter_context(self._turn(is_retry=bool(failures or refusals)))
+                if turn not in self._running:
+                    self._await(turn, is_retry=bool(failures or refusals))
                 while 0 < (held := self._resume - monotonic()) <= patience.busy:  # A longer one ends in an error.
                     pause(held)
                 began = monotonic()
@@ -109,9 +113,10 @@ class Pace:
                         raise remote_error(url, action, error) from None
                 # Make way if the server is only crowded. If it is down, all who wait would have to fail first.
                 if asked is not None or self._succeeded > began:
-                    turn.close()
-                    has_turn = False
+                    self._end(turn)
                 pause(seconds)
+        finally:
+            self._end(turn)
 
     def _observed(self, attempt: Callable[[], Reply], stall: float) -> Reply:
         """Make an attempt, and let its outcome change how many may run at once."""
@@ -141,27 +146,24 @@ class Pace:
         wait = f"{asked:.0f} s, as it asks" if asked else f"up to {left:.0f} s"
         Notices().add(f"{origin_of(url)}: the server is busy or limits requests. Waiting {wait}.")
 
-    @contextmanager
-    def _turn(self, is_retry: bool) -> Iterator[bool]:
-        turn = threading.Event()
-        try:
-            with self._lock:
-                self._waiting.insert(0 if is_retry else len(self._waiting), turn)
-                self._admit()
-            wait_for(turn.wait)
-            yield True
-        finally:
-            with self._lock:
-                if turn.is_set():
-                    self._running -= 1
-                elif turn in self._waiting:
-                    self._waiting.remove(turn)
-                self._admit()
+    def _await(self, turn: _Turn, is_retry: bool) -> None:
+        turn.acquire(blocking=False)
+        with self._lock:
+            self._waiting.insert(0 if is_retry else len(self._waiting), turn)
+            self._admit()
+        wait_for(partial(turn.acquire, True))
+
+    def _end(self, turn: _Turn) -> None:
+        with self._lock:
+            self._running.discard(turn)
+            if turn in self._waiting:
+                self._waiting.remove(turn)
+            self._admit()
 
     def _admit(self) -> None:
-        while self._waiting and self._running < self.at_once:
-            self._running += 1
-            self._waiting.popleft().set()
+        while self._waiting and len(self._running) < self.at_once:
+            self._running.add(turn := self._waiting.popleft())
+            turn.release()
 
 
 def _backoff(patience: Patience, failures: int) -> float:
