@@ -291,17 +291,23 @@ class Order:
         return self._blocks(cursor.epoch).records(slots, cursor.layouts, mixed) if self._shuffle == "blocks" else slots
 
     def _upcoming(self, cursor: Cursor, steps: Steps, numbers: range, rank: int) -> Sequence[Int64s | None]:
-        """The records to fetch ahead at each step: those of one later step or, at the first, of all up to that one."""
+        """For each of these steps, the records of later steps to fetch ahead.
+
+        The first step asks for a whole window, which its batch needs. The lead then grows by half, or else requests
+        would dry up while the first batch of each later window waits for that window's last blocks.
+        """
         if self._shuffle == "blocks":
-            ahead = self._blocks(cursor.epoch).window_steps(steps.batch_size)
+            window = self._blocks(cursor.epoch).window_steps(steps.batch_size)
         else:
-            ahead = max(1, _STORED_AHEAD_BYTES // (self._dataset.locator.sample_bytes * steps.batch_size))
-        later = range(numbers.start + ahead if numbers.start else 0, min(len(steps), numbers.stop + ahead))
-        slots = [steps.slots(number, rank) for number in later]
-        records = self._records(cursor, _joined(slots), mixed=False)
-        bounds = list(accumulate(map(len, slots), initial=0))
-        stops = [bounds[min(number + ahead + 1 - later.start, len(slots))] for number in numbers]
-        return [records[first:stop] for first, stop in pairwise([0, *stops])]
+            window = max(1, _STORED_AHEAD_BYTES // (self._dataset.locator.sample_bytes * steps.batch_size))
+
+        def asked_before(number: int) -> int:
+            return min(len(steps), number + window + min(number - 1, window // 2)) if number else 0
+
+        bounds = [asked_before(number) for number in range(numbers.start, numbers.stop + 1)]
+        slots = [steps.slots(later, rank) for later in range(bounds[0], bounds[-1])]
+        records, rows = self._records(cursor, _joined(slots), mixed=False), [0, *accumulate(map(len, slots))]
+        return [records[rows[first - bounds[0]] : rows[stop - bounds[0]]] for first, stop in pairwise(bounds)]
 
 
 def _joined(ranges: list[range]) -> Int64s:

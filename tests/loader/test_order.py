@@ -112,6 +112,18 @@ def test_epochs_and_seeds_differ(opened, shuffle):
     assert len(set(orders)) == 9
 
 
+@pytest.mark.parametrize("shuffle", ["blocks", "stored"])
+def test_each_record_is_announced_once_and_before_it_is_read(opened, shuffle, monkeypatch):
+    monkeypatch.setattr("shardkit.loader.order._SLOTS_AT_ONCE", 7 * 16)
+    order = Order(opened([3008], 1_000_000), shuffle, 0)
+    for own in zip(*run(order, 3008, 2, 16), strict=True):
+        announced = []
+        for step in own:
+            announced += step.upcoming.tolist()
+            assert set(step.records.tolist()) <= set(announced)
+        assert sorted(announced) == sorted(record for step in own for record in step.records.tolist())
+
+
 def test_blocks_give_each_rank_long_runs_and_mixed_batches(opened):
     samples = 20_000
     order = Order(opened([samples], 100_000), "blocks", 0)  # Blocks of 40 samples, windows of 40 steps.

@@ -61,6 +61,19 @@ def test_ranks_together_fetch_the_dataset_once_in_long_runs(server):
     assert len(server.sent) < 4120 / 10
 
 
+@pytest.mark.parametrize("shuffle", ["blocks", "stored"])
+def test_runs_that_find_no_room_in_memory_are_fetched_whole_once_there_is(server, shuffle, monkeypatch):
+    monkeypatch.setattr("shardkit.loader.order._WINDOW_BYTES", 1_000_000)
+    monkeypatch.setattr("shardkit.loader.pipeline._BYTES_PLANNED_AT_ONCE", 0)
+    monkeypatch.setattr("shardkit.storage.remote.reader._LONGEST_KEPT_BACK", 100_000)
+    monkeypatch.setattr("shardkit.loader.order._STORED_AHEAD_BYTES", 1_000_000)
+    write_numbered(server.folder / "large", [1500, 1500, 1120], width=250)
+    size, io = shardkit.open(server.folder / "large").manifest.size, IOOptions(memory="2.5MB", threads=1)
+    assert sorted(epoch(f"{server.url}/large", 32, shuffle=shuffle, io=io)) == list(range(4120))
+    assert server.shard_bytes() < 1.1 * size
+    assert len(server.sent) < 4120 / 10
+
+
 def test_a_large_index_is_fetched_only_where_it_is_used(server, monkeypatch):
     monkeypatch.setattr("shardkit.storage.ranges._LARGEST_FETCHED_WHOLE", 0)
     monkeypatch.setattr("shardkit.formats.index.pages._CHECKED_AT_ONCE", 1)

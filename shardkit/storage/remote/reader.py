@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
+from functools import cache
 from operator import attrgetter
 from typing import IO, Any, cast
 
@@ -53,8 +54,9 @@ class RemoteReader(RangeReader):
     """Reads ranges of remote files. `url_of` gives a file's URL from its number."""
 
     def __init__(self, url_of: Callable[[int], str], sizes: Sequence[int], hints: ReadHints):
-        self._url_of, self._sizes, self._timeout = url_of, sizes, hints.timeout
-        self._max_gap, self._room = _MAX_GAP if hints.read_gaps else 0, hints.read_ahead
+        self._url_of, self._sizes, self._timeout = cache(url_of), sizes, hints.timeout
+        self._max_gap = _MAX_GAP if hints.read_gaps else 0
+        self._room = hints.read_ahead * 9 // 10  # The buffers' sizes are rounded up.
         self.checks_for_free = kernels.compiled is not None
         self._buffers = hints.mappings.buffers if hints.mappings else BufferPool()
         self._buffers.limit = max(hints.read_ahead, 4 * _MAX_SPAN if hints.long_lived else 0)
@@ -62,6 +64,8 @@ class RemoteReader(RangeReader):
         self._ahead: defaultdict[int, list[_Fetch]] = defaultdict(list)
         """By file, in order of offset."""
         self._by_age: dict[_Fetch, None] = {}
+        self._queued: dict[_Fetch, None] = {}
+        """Those of `_ahead` that wait for room in memory, oldest first. The others are in `_by_age`."""
         self._held = self._consumed = self._announced = 0
         self._kept_back = _NO_RANGES
         """The last ranges that `will_need` was given. The next will probably go on from them, in one request."""
@@ -115,7 +119,7 @@ class RemoteReader(RangeReader):
     def will_need(self, ranges: Ranges) -> None:
         with self._lock:
             # Drop old requests that were never read, as after a resume. They would use up the read-ahead for good.
-            while self._by_age and self._consumed - (oldest := next(iter(self._by_age))).born > self._room:
+            while self._by_age and self._consumed - (oldest := next(iter(self._by_age))).born > 2 * self._room:
                 self._drop(oldest)
             ranges = Ranges(*map(np.concatenate, zip(self._kept_back, ranges, strict=True)))
             self._announced = self._consumed
@@ -126,11 +130,17 @@ class RemoteReader(RangeReader):
         for span, members in self._joined(ranges):
             if span.length < _LONGEST_KEPT_BACK and last in members:
                 self._kept_back = Ranges(*(column[members] for column in ranges))
-            elif self._held + span.length <= self._room:
-                self._request(span)
-                span.born, self._by_age[span] = self._consumed, None
-                self._held += span.length
+            elif span.length <= self._room:
+                self._queued[span] = None
                 insort(self._ahead[span.file], span, key=_by_offset)
+        self._request_queued()
+
+    def _request_queued(self) -> None:
+        while self._queued and self._held + (span := next(iter(self._queued))).length <= self._room:
+            del self._queued[span]
+            self._request(span)
+            span.born, self._by_age[span] = self._consumed, None
+            self._held += span.length
 
     def may_differ_if_read_again(self, ranges: Ranges) -> bool:
         with self._lock:
@@ -144,6 +154,7 @@ class RemoteReader(RangeReader):
             self._closed = True
             self._ahead.clear()
             self._by_age.clear()
+            self._queued.clear()
             pending = list(self._pending)
         for reply in pending:
             reply.cancel()
@@ -195,11 +206,16 @@ class RemoteReader(RangeReader):
             for number, (file, offset, length) in enumerate(zip(files, offsets, lengths, strict=True)):
                 spans = self._ahead[file]
                 at = bisect_right(spans, offset, key=_by_offset)
-                if at and offset + length <= (span := spans[at - 1]).offset + span.length:
-                    found[number] = span
-                    span.unread -= 1
-                    if not span.unread:
-                        self._drop(span)
+                if not at or offset + length > (span := spans[at - 1]).offset + span.length:
+                    continue
+                if span in self._queued:  # Too late: its ranges are fetched one by one.
+                    del self._queued[span], spans[at - 1]
+                    continue
+                found[number] = span
+                span.unread -= 1
+                if not span.unread:
+                    self._drop(span)
+            self._request_queued()
         return found
 
     def _drop(self, span: _Fetch) -> None:
