@@ -38,7 +38,7 @@ _MOST_STEPS = 64
 _MOST_SAMPLES_AWAITED = 1024  # One read shows no progress until it ends, and slow storage must not seem stalled.
 _SAMPLES_PLANNED_AT_ONCE = 8192
 _BYTES_PLANNED_AT_ONCE = 16 << 20
-_PLANS_IN_READ_AHEAD = 10
+_PLANS_IN_READ_AHEAD = 5
 PlannedSteps = tuple[Sequence[Step], ReadPlan]
 
 

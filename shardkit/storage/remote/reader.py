@@ -7,6 +7,7 @@ from bisect import bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from operator import attrgetter
@@ -67,6 +68,8 @@ class RemoteReader(RangeReader):
         self._queued: dict[_Fetch, None] = {}
         """Those of `_ahead` that wait for room in memory, oldest first. The others are in `_by_age`."""
         self._held = self._consumed = self._announced = 0
+        self._leaving = 0
+        """The bytes of spans that are no longer `_held`, but whose last ranges are still being copied."""
         self._kept_back = _NO_RANGES
         """The last ranges that `will_need` was given. The next will probably go on from them, in one request."""
         self._pending: set[Future[Bytes]] = set()
@@ -74,28 +77,31 @@ class RemoteReader(RangeReader):
 
     def read(self, ranges: Ranges, out: NDArray[np.uint8], starts: Int64s) -> None:
         columns = (column.tolist() for column in (ranges.offsets, ranges.lengths, starts))
-        for span, offset, length, start in zip(self._fetched(ranges), *columns, strict=True):
-            out[start : start + length] = span.data[offset - span.offset :][:length]
+        with self._fetched(ranges) as spans:
+            for span, offset, length, start in zip(spans, *columns, strict=True):
+                out[start : start + length] = span.data[offset - span.offset :][:length]
 
     def read_checked(self, pieces: Int64s, out: NDArray[np.uint8], starts: Int64s) -> list[int]:
         if not self.checks_for_free:
             return super().read_checked(pieces, out, starts)
-        spans = self._fetched(Ranges.of(pieces))
-        table = np.array([(span.address, span.length, -1) for span in spans], np.int64).reshape(-1, 3)
-        in_memory = pieces.copy()  # Each piece's reply stands for its file.
-        in_memory[:, FILE] = np.arange(len(spans))
-        in_memory[:, OFFSET] -= np.array([span.offset for span in spans], np.int64)
-        wrong = []
-        for number in np.flatnonzero(gather(table, in_memory, out, starts, True).outcomes).tolist():
-            _, offset, length, checksum = in_memory[number].tolist()  # The kernel also leaves what was swapped out.
-            out[starts[number] :][:length] = data = spans[number].data[offset : offset + length]
-            wrong += [number] if crc32c(data.data) != checksum else []
+        with self._fetched(Ranges.of(pieces)) as spans:
+            table = np.array([(span.address, span.length, -1) for span in spans], np.int64).reshape(-1, 3)
+            in_memory = pieces.copy()  # Each piece's reply stands for its file.
+            in_memory[:, FILE] = np.arange(len(spans))
+            in_memory[:, OFFSET] -= np.array([span.offset for span in spans], np.int64)
+            wrong = []
+            for number in np.flatnonzero(gather(table, in_memory, out, starts, True).outcomes).tolist():
+                # The kernel also leaves what was swapped out.
+                _, offset, length, checksum = in_memory[number].tolist()
+                out[starts[number] :][:length] = data = spans[number].data[offset : offset + length]
+                wrong += [number] if crc32c(data.data) != checksum else []
         return wrong
 
-    def _fetched(self, ranges: Ranges) -> list[_Fetch]:
+    @contextmanager
+    def _fetched(self, ranges: Ranges) -> Iterator[list[_Fetch]]:
         """For each range, the request whose reply holds it, once all have come."""
         files, offsets, lengths = (column.tolist() for column in ranges)
-        spans, requested = self._take_ahead(files, offsets, lengths), []
+        (spans, used_up), requested = self._take_ahead(files, offsets, lengths), []
         try:
             self.waits = None in spans  # More threads would not bring what has been requested any sooner.
             if None in spans:
@@ -109,12 +115,16 @@ class RemoteReader(RangeReader):
                 if not holder.address:
                     holder.data = result_of(holder.reply)
                     holder.address = holder.data.ctypes.data
+            yield holders
         except CancelledError:
             raise StorageError("The reader was closed during a read.") from None
         finally:
             for reply in requested:
                 reply.cancel()
-        return holders
+            if used_up:
+                with self._lock:
+                    self._leaving -= used_up
+                    self._request_queued(self._room - self._leaving)
 
     def will_need(self, ranges: Ranges) -> None:
         with self._lock:
@@ -133,10 +143,10 @@ class RemoteReader(RangeReader):
             elif span.length <= self._room:
                 self._queued[span] = None
                 insort(self._ahead[span.file], span, key=_by_offset)
-        self._request_queued()
+        self._request_queued(self._room - self._leaving)
 
-    def _request_queued(self) -> None:
-        while self._queued and self._held + (span := next(iter(self._queued))).length <= self._room:
+    def _request_queued(self, room: int) -> None:
+        while self._queued and self._held + (span := next(iter(self._queued))).length <= room:
             del self._queued[span]
             self._request(span)
             span.born, self._by_age[span] = self._consumed, None
@@ -144,7 +154,9 @@ class RemoteReader(RangeReader):
 
     def may_differ_if_read_again(self, ranges: Ranges) -> bool:
         with self._lock:
-            for span in set(self._take_ahead(*(column.tolist() for column in ranges))):
+            spans, used_up = self._take_ahead(*(column.tolist() for column in ranges))
+            self._leaving -= used_up
+            for span in set(spans):
                 if span in self._by_age:
                     self._drop(span)
         return True
@@ -190,11 +202,12 @@ class RemoteReader(RangeReader):
         for file, offset, length, first, stop in zip(*(column.tolist() for column in columns), strict=True):
             yield _Fetch(file, offset, length, stop - first), spans.order[first:stop]
 
-    def _take_ahead(self, files: list[int], offsets: list[int], lengths: list[int]) -> list[_Fetch | None]:
-        """For each range, the span fetched ahead that holds it, if any. A span is let go with its last range."""
+    def _take_ahead(self, files: list[int], offsets: list[int], lengths: list[int]) -> tuple[list[_Fetch | None], int]:
+        """For each range, the span fetched ahead that holds it, if any; and the bytes of those now used up."""
         found: list[_Fetch | None] = [None] * len(files)
+        used_up = 0
         if not self._room:
-            return found
+            return found, used_up
         with self._lock:
             self._consumed += sum(lengths)
             if len((kept := self._kept_back).files):
@@ -208,6 +221,8 @@ class RemoteReader(RangeReader):
                 at = bisect_right(spans, offset, key=_by_offset)
                 if not at or offset + length > (span := spans[at - 1]).offset + span.length:
                     continue
+                if span in self._queued:
+                    self._request_queued(self._room)
                 if span in self._queued:  # Too late: its ranges are fetched one by one.
                     del self._queued[span], spans[at - 1]
                     continue
@@ -215,8 +230,9 @@ class RemoteReader(RangeReader):
                 span.unread -= 1
                 if not span.unread:
                     self._drop(span)
-            self._request_queued()
-        return found
+                    used_up += span.length
+            self._leaving += used_up
+        return found, used_up
 
     def _drop(self, span: _Fetch) -> None:
         self._ahead[span.file].remove(span)
