@@ -57,7 +57,7 @@ class RemoteReader(RangeReader):
     def __init__(self, url_of: Callable[[int], str], sizes: Sequence[int], hints: ReadHints):
         self._url_of, self._sizes, self._timeout = cache(url_of), sizes, hints.timeout
         self._max_gap = _MAX_GAP if hints.read_gaps else 0
-        self._room = hints.read_ahead * 9 // 10  # The buffers' sizes are rounded up.
+        self._room = hints.read_ahead * 5 // 6  # A buffer is often larger than what it is lent for.
         self.checks_for_free = kernels.compiled is not None
         self._buffers = hints.mappings.buffers if hints.mappings else BufferPool()
         self._buffers.limit = max(hints.read_ahead, 4 * _MAX_SPAN if hints.long_lived else 0)
