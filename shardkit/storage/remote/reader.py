@@ -137,7 +137,7 @@ class RemoteReader(RangeReader):
 
     def _fetch_ahead(self, ranges: Ranges, last: int = -1) -> None:
         self._kept_back = _NO_RANGES
-        for span, members in self._joined(ranges):
+        for span, members in sorted(self._joined(ranges), key=lambda joined: joined[1][0]):  # As they are needed.
             if span.length < _LONGEST_KEPT_BACK and last in members:
                 self._kept_back = Ranges(*(column[members] for column in ranges))
             elif span.length <= self._room:
