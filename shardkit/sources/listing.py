@@ -117,6 +117,7 @@ def _apply_options(listing: Listing, options: SourceOptions, known: Sequence[str
     objects = ObjectFields(listing, options)
     choose_fields(listing, options)
     labelled.report_unequal_steps(listing)
+    labelled.report_unequal_axes(listing)
     objects.check_forms()
     listing.box_classes = objects.class_field()
     if listing.box_classes:

@@ -215,6 +215,20 @@ def test_files_whose_maps_lie_differently_are_refused(tmp_path, change):
     assert [each.tolist() for each in values(listed(tmp_path), "sst")] == [[[0, 1], [2, 3]]] * 2
 
 
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    ("axes", "lat", "told"), [("lat lon", [1, 2], ""), ("lon lat", [1, 2], "lon, lat"), ("lat lon", [2, 1], "falling")]
+)
+def test_joined_maps_that_lie_differently_get_a_notice(tmp_path, count, axes, lat, told):
+    part = xarray.Dataset({"sst": (("time", "lat", "lon"), np.ones((1, 2, 2)))}, {"lat": [1, 2], "lon": [3, 4]})
+    for name, each in {"a": part, "b": part.transpose("time", *axes.split()).sel(lat=lat)}.items():
+        (tmp_path / name).mkdir()
+        for number in range(count):
+            each.to_netcdf(tmp_path / name / f"{number}.nc")
+    notices = listed({"a": tmp_path / "a", "b": tmp_path / "b"}, rows=True).notices
+    assert [f"b runs along {told}" in text for text in notices] == [True] * bool(told)
+
+
 @pytest.mark.parametrize("form", ["files", "folders", "groups"])
 @pytest.mark.parametrize("order", [[0, 1, 2, 3, 4], [0, 1, 2, 4, 3]])
 def test_fields_that_are_paired_across_times_get_a_notice(tmp_path, form, order):

@@ -243,6 +243,21 @@ def report_unequal_steps(listing: Listing) -> None:
                 break
 
 
+def report_unequal_axes(listing: Listing) -> None:
+    """Give a notice of fields whose maps are mirrored or transposed against each other."""
+    for samples in listing.splits.values():
+        firsts: dict[frozenset[str], tuple[str, list[str]]] = {}
+        for name, ref in samples.fields.items():
+            ours = _axes(ref.column)
+            other, theirs = firsts.setdefault(frozenset(_undirected(ours)), (name, ours))
+            if ours != theirs:
+                listing.notices.append(
+                    f"{listing.where}: {name} runs along {some(ours)}, but {other} along {some(theirs)}, so their "
+                    "cells do not match. If they should, make them alike with xarray's transpose() or sortby()."
+                )
+                break
+
+
 def _steps(column: object) -> NDArray[Any] | None:
     if isinstance(column, Stacked):
         parts: list[Any] = list(map(_steps, column.columns))
@@ -255,6 +270,8 @@ def _steps(column: object) -> NDArray[Any] | None:
 
 
 def _axes(column: object) -> list[str]:
+    if isinstance(column, Stacked):
+        return _axes(column.columns[0])  # `join_files` has compared the others.
     return column.array.axes if isinstance(column, Rows) and isinstance(column.array, _Variable) else []
 
 
