@@ -34,6 +34,8 @@ class SourceKind:
 
     load_file: Callable[[str, SourceOptions], SourceSample] | None = None
     """Reads the file at a path as one sample."""
+    notices_of: Callable[[str], list[str]] | None = None
+    """Says what `load_file` leaves out of a file that names its own fields. Only the first file is asked."""
     fields: tuple[str, ...] = ()
     """The fields that `load_file` gives, the main one first. Empty if the files name their own."""
     options: tuple[str, ...] = ()
@@ -110,17 +112,19 @@ class Files(Paths):
     def check(self, fingerprint: files.Fingerprint) -> None:
         fingerprint.add(self.root, filter(None, self.names))
 
-    def fields(self) -> dict[str, Ref]:
+    def fields(self, notices: list[str]) -> dict[str, Ref]:
         """The fields that these files give, under their own names."""
-        return {key: Ref(self, key) for key in self.kind.fields or self._keys_of_first()}
+        return {key: Ref(self, key) for key in self.kind.fields or self._keys_of_first(notices)}
 
-    def _keys_of_first(self) -> list[str]:
+    def _keys_of_first(self, notices: list[str]) -> list[str]:
         """The fields in the first file that can be read."""
         failure = None
         for number in [number for number, name in enumerate(self.names) if name][:_FILES_TRIED]:
-            files.size(super().get(number))  # Refuses a pipe, which would block when opened.
+            files.size(path := super().get(number))  # Refuses a pipe, which would block when opened.
             try:
-                return list(self.get(number))
+                keys = list(self.get(number))
+                notices += self.kind.notices_of(path) if self.kind.notices_of else []
+                return keys
             except BadSampleError as error:
                 failure = failure or error
         raise DataError(str(failure))

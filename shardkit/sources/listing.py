@@ -177,8 +177,9 @@ def _find(named: list[tuple[str, str]], options: SourceOptions) -> Listing:
 def _whole_files_of(kinds: Kinds) -> Kinds:
     """The kinds under --per-file: a file of arrays is one sample, and has no rows."""
     loaders = {"npy": npy.load_file, "npz": npy.load_file, "hdf5": hdf5.load_file, "netcdf": labelled.load_file}
+    tellers = {"hdf5": hdf5.notices_of, "netcdf": labelled.notices_of}
     whole = {
-        name: replace(kinds[name], load_file=load, list_rows=None, options=("per_file",))
+        name: replace(kinds[name], load_file=load, notices_of=tellers.get(name), list_rows=None, options=("per_file",))
         for name, load in loaders.items()
     }
     return Kinds(kinds | whole)

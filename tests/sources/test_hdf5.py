@@ -175,3 +175,18 @@ def test_files_named_as_splits(tmp_path):
     write(tmp_path / "train.h5", {"x": [1, 2]})
     write(tmp_path / "test.h5", {"x": [3]})
     assert [values(listed(tmp_path), "x", split) for split in ("train", "test")] == [[1, 2], [3]]
+
+
+@pytest.mark.parametrize("form", ["rows", "files", "pattern", "table"])
+def test_attributes_and_all_else_that_is_left_out_get_a_notice(tmp_path, form):
+    (folder := tmp_path / "scans").mkdir()
+    for number in range(3):
+        with h5py.File(folder / f"{number}.h5", "w") as file:
+            file["x"], file["gone"], file.attrs["patient"] = np.ones((2, 3)), h5py.SoftLink("/none"), number
+            file["x"].attrs.update(scale_factor=2, TITLE="")
+            file.create_group("meta").attrs["TR"] = 5
+    (tmp_path / "all.csv").write_text("scan,age\nscans/0.h5,3\nscans/1.h5,4\n")
+    source = {"pattern": folder / "*.h5", "table": tmp_path / "all.csv"}.get(form, folder)
+    told = "\n".join(listed(source, rows=form == "rows", per_file=form != "rows").notices)
+    assert told.count("attributes are not converted: TR, patient, scale_factor.") == 1
+    assert "gone (a broken link" in told and "of x are not applied" in told

@@ -249,3 +249,11 @@ def test_fields_that_are_paired_across_times_get_a_notice(tmp_path, form, order)
     notices = [text for text in listed(source, **options).notices if "paired by row" in text]
     assert len(notices) == (order != sorted(order))
     assert all(f"at {HOURS[3]} goes with" in text and f"at {HOURS[4]} (2 such rows)" in text for text in notices)
+
+
+@pytest.mark.parametrize("name", ["a.nc", "a.h5"])
+def test_per_file_tells_of_coordinates_and_attributes(tmp_path, name):
+    part = xarray.Dataset({"sst": (("time", "x"), np.ones((1, 2)))}, {"time": [7]}, {"storm": "Ida"})
+    part.to_netcdf(tmp_path / name)
+    (notice,) = listed(tmp_path, per_file=True).notices
+    assert "left out of every file: time, storm." in notice

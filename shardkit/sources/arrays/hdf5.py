@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from importlib import import_module
@@ -20,6 +21,11 @@ from shardkit.sources.columns import BadValueError, Numbers
 from shardkit.sources.samples import Listing, Samples, SourceSample
 from shardkit.storage.names import natural_key
 from shardkit.text import counted, some
+
+# What HDF5's scales and images, MATLAB and PyTables note for themselves.
+_BOOKKEEPING = re.compile(
+    r"(DIMENSION|REFERENCE|IMAGE|PAL|MATLAB|PYTABLES|FIELD)_.*|CLASS|NAME|PALETTE|TITLE|VERSION|FLAVOR|NROWS|EXTDIM"
+)
 
 
 def has_signature(file: IO[bytes]) -> bool:
@@ -237,6 +243,7 @@ def list_rows(listing: Listing, path: str, prefix: str, options: SourceOptions) 
     """One sample for each row of the file's datasets. Groups may be splits."""
     if (arrays := _arrays_in(path, listing.notices)) is None:
         return labelled.list_rows(listing, path, prefix, options)
+    listing.notices += _attributes_left_out(path, listing.where)  # One notice for all files that are alike.
     return samples_by_split(listing, path, arrays, prefix, options)
 
 
@@ -254,6 +261,26 @@ def load_file(path: str, options: SourceOptions) -> SourceSample:
     except DataError as error:
         raise BadSampleError(str(error)) from error
     return loaded
+
+
+def notices_of(path: str) -> list[str]:
+    """What `load_file` leaves out, or reads in a way that may surprise."""
+    notices: list[str] = []
+    if (arrays := _arrays_in(path, notices)) is None:
+        return labelled.notices_of(path)
+    notices += [text for array in arrays.values() for text in array.examine(files.Fingerprint())]
+    return notices + _attributes_left_out(path, path)
+
+
+def _attributes_left_out(path: str, where: str) -> list[str]:
+    names: set[str] = set()
+    # No value depends on them, so attributes that cannot be listed are no reason to refuse the file.
+    with _open_hdf5(path) as file, suppress(KeyError, OSError, RuntimeError, ValueError):
+        names.update(map(str, file.attrs))
+        file.visititems(lambda _, item: names.update(map(str, item.attrs)))
+    lost = sorted(name for name in names if not _BOOKKEEPING.fullmatch(name))
+    advice = "To keep one, save it as a dataset, or give it in a table with --attach."
+    return [f"{where}: HDF5 attributes are not converted: {some(lost)}. {advice}"] if lost else []
 
 
 def _arrays_in(path: str, notices: list[str]) -> dict[str, Hdf5Array] | None:
@@ -280,7 +307,7 @@ def _arrays_in(path: str, notices: list[str]) -> dict[str, Hdf5Array] | None:
             "_FillValue, give the file the suffix .nc."
         )
     if is_matlab:
-        notices.append(f"{path}: MATLAB stores axes in reverse, so samples lie along the last axis that MATLAB shows.")
+        notices.append(f"{path}: MATLAB stores axes in reverse, so rows lie along the last axis that MATLAB shows.")
     return arrays
 
 

@@ -304,3 +304,10 @@ def load_file(path: str, options: SourceOptions) -> SourceSample:
     files.check_size(path, sum(variable.nbytes for variable in variables.values()), options.max_sample_bytes)
     with reading(path, BadSampleError):
         return {name: native(_values(variable)) for name, variable in variables.items()}
+
+
+def notices_of(path: str) -> list[str]:
+    """What `load_file` leaves out."""
+    lost = [prefix + name for prefix, group in _open_groups(path).items() for name in (*group.coords, *group.attrs)]
+    advice = "To keep one, save it as a data variable."
+    return [f"{path}: coordinates and attributes are left out of every file: {some(lost)}. {advice}"] if lost else []

@@ -145,7 +145,7 @@ def _add_path_fields(listing: Listing, samples: Samples, values: dict[str, list[
 def _whole_files(listing: Listing, root: str, names: list[str], kind: SourceKind, options: SourceOptions) -> Samples:
     listing.options_used.update(kind.options)
     column = Files(root, names, kind, options)
-    fields = column.fields()
+    fields = column.fields(listing.notices)
     open_ended = None if kind.fields else (column, frozenset(fields))
     return Samples(Values(names), Paths(root, names), fields, open_ended=open_ended)
 

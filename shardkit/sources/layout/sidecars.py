@@ -56,7 +56,8 @@ def add_sidecars(listing: Listing, options: SourceOptions, kinds: Kinds) -> None
             fields = listing.splits[split].fields
             fields.pop(field, None)
             if any(names):
-                fields |= renamed(Files(folders[split].root, names, kind, options).fields(), field, list(fields))
+                own = Files(folders[split].root, names, kind, options).fields(listing.notices)
+                fields |= renamed(own, field, list(fields))
         if field == "label":
             listing.empty_classes = ()
 

@@ -248,7 +248,7 @@ def _file_fields(
         short = name.removesuffix("file_name").removesuffix("file").rstrip("_") or next(iter(kind.fields), "array")
         name = name if short in taken else short
     column = CellFiles("", paths, kind, options)
-    return renamed({key: Ref(column, key) for key in replace(column, names=real).fields()}, name, taken)
+    return renamed({key: Ref(column, key) for key in replace(column, names=real).fields(found.notices)}, name, taken)
 
 
 def _file_columns(sheet: _Sheet, cells: dict[str, list[Any]], notices: list[str]) -> list[str]:
