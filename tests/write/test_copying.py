@@ -234,10 +234,13 @@ def test_a_damaged_sample_is_named_or_skipped(tmp_path):
     assert (result.samples, [entry["name"] for entry in result.skipped]) == (39, ["dog/7.png"])
 
 
-def test_a_lost_split_gets_a_notice(tmp_path, photos):
+@pytest.mark.parametrize("keeps_folder", [False, True])
+def test_a_lost_split_gets_a_notice(tmp_path, photos, keeps_folder):
     convert(photos, tmp_path / "a", split="train=0.5,val=0.5")
     assert not convert(tmp_path / "a", tmp_path / "b").notices
     shutil.rmtree(tmp_path / "a" / "val")
+    if keeps_folder:
+        (tmp_path / "a" / "val").mkdir()
     [notice] = convert(tmp_path / "a", tmp_path / "c").notices
     assert "the split val too, which is missing" in notice
 

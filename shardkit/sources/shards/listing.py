@@ -149,17 +149,18 @@ def _holds_shards(folder: str, kinds: Kinds) -> bool:
 
 def _splits_of(path: str, kinds: Kinds) -> list[str]:
     """The sub-folders, if all of them are datasets, or shards under the usual names of splits."""
-    store, splits = open_store(path), []
-    for name in _names_in(path):
+    store, names, splits = open_store(path), _names_in(path), []
+    for name in names:
         if is_hidden(name) or _is_side_file(store, name, kinds):
             continue
         try:
             folder = files.join(path, name)
-            if not (is_dataset(store.child(name)) or (is_split_name(name) and _holds_shards(folder, kinds))):
-                return []
+            if is_dataset(store.child(name)) or (is_split_name(name) and _holds_shards(folder, kinds)):
+                splits.append(name)
+            elif not any(is_dataset(store.child(other)) for other in filter(is_split_name, names)) or _names_in(folder):
+                return []  # An empty folder beside a dataset is only a split that has been lost.
         except StorageError:
             return []
-        splits.append(name)
     return [] if splits and is_dataset(store) else sorted(splits)
 
 
