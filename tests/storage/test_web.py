@@ -290,3 +290,14 @@ def test_a_whole_file_that_is_cut_short_is_never_delivered(client, encoding):
         pytest.raises(shardkit.StorageError, match="read it"),
     ):
         store_for(server.url).read(f"{server.url}/file")
+
+
+def test_a_proxys_key_among_the_headers_goes_to_the_proxy_and_not_through_its_tunnel(tls, tmp_path, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "https", {"headers": {"proxy-authorization": "Bearer key"}})
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+    with Scripted(plain, tls) as server, Scripted(None) as proxy:
+        monkeypatch.setenv("https_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert_reads(f"{server.url}/file")
+    assert {seen.headers["Proxy-Authorization"] for seen in server.seen} == {None}
+    assert {seen.headers["Proxy-Authorization"] for seen in proxy.seen} == {"Bearer key"}

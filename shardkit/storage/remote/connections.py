@@ -34,7 +34,8 @@ _LARGEST_SKIPPED = 64 << 10
 _SESSION_BUFFER = 4 << 20  # With aiohttp's default, reading pauses and resumes for every packet.
 _BARE_PERCENT = re.compile("%(?![0-9a-fA-F]{2})")
 _LINE_BREAK = re.compile("[\r\n]")
-_PRIVATE = ("Authorization", "Proxy-Authorization", "Cookie", "Host")
+_PROXY_KEY = "Proxy-Authorization"
+_PRIVATE = ("Authorization", _PROXY_KEY, "Cookie", "Host")
 """The headers that go only to the server that they were given for."""
 _MOST_REDIRECTS = 10
 _MOST_IDLE = 128
@@ -77,6 +78,10 @@ class Client:
             self._cookies.add_cookie_header(request := urllib.request.Request(address, headers=headers))
             headers = {**headers, **request.unredirected_hdrs}
         route, target, added = self._way_to(address)
+        if route.tunnel and _PROXY_KEY in headers:  # What goes through the tunnel reaches the server.
+            headers = dict(headers)
+            key = (_PROXY_KEY, headers.pop(_PROXY_KEY))
+            route = route._replace(tunnel_headers=route.tunnel_headers or (key,))
         lines = [f"GET {target} HTTP/1.1", *(f"{name}: {value}" for name, value in {**added, **headers}.items())]
         if _LINE_BREAK.search("".join(lines)):
             raise ValueError("Invalid header value")
@@ -98,7 +103,7 @@ class Client:
         if kind.lower() not in ("", "http", "https"):
             raise NotImplementedError(f"{scheme}_proxy names a {kind} proxy, and only HTTP proxies are supported")
         user, _, place = rest.rpartition("@")
-        place, key = place.partition("/")[0], _basic("Proxy-Authorization", user)
+        place, key = place.partition("/")[0], _basic(_PROXY_KEY, user)
         if scheme == "https":
             return _Route(place, _trusted(scheme), host, tuple(key.items())), target, added
         return _Route(place, _trusted(kind.lower())), f"http://{host}{target}", {**added, **key}
