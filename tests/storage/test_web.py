@@ -301,3 +301,16 @@ def test_a_proxys_key_among_the_headers_goes_to_the_proxy_and_not_through_its_tu
         assert_reads(f"{server.url}/file")
     assert {seen.headers["Proxy-Authorization"] for seen in server.seen} == {None}
     assert {seen.headers["Proxy-Authorization"] for seen in proxy.seen} == {"Bearer key"}
+
+
+def test_a_cookie_and_a_redirect_keep_their_bytes():
+    raw = "voilà".encode().decode("latin-1")  # It ends in what Unicode takes for a space.
+
+    def answer(request):
+        moved = {"Location": f"/{raw}", "Set-Cookie": f"name={raw}!"}
+        return (302, moved, b"") if request.path == "/start" else plain(request)
+
+    with Scripted(answer) as server:
+        store_for(server.url).read(f"{server.url}/start")
+    assert server.seen[-1].path == "/voil%C3%A0"
+    assert server.seen[-1].headers["Cookie"] == f"name={raw}!"

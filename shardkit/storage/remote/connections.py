@@ -85,7 +85,7 @@ class Client:
         lines = [f"GET {target} HTTP/1.1", *(f"{name}: {value}" for name, value in {**added, **headers}.items())]
         if _LINE_BREAK.search("".join(lines)):
             raise ValueError("Invalid header value")
-        message = "\r\n".join([*lines, "", ""]).encode()
+        message = "\r\n".join([*lines, "", ""]).encode("latin-1")
         if connection := _take_idle(route):
             with suppress(ConnectionError, ssl.SSLEOFError):  # The server has closed it meanwhile.
                 return connection, connection.send(message, stall)

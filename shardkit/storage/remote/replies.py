@@ -31,7 +31,7 @@ class Reply(HTTPResponse):
             self._lines = list(iter(self._line, ""))
         self.fields: dict[str, str] = {}
         for name, _, value in (line.partition(":") for line in self._lines):
-            self.fields.setdefault(name.lower(), value.strip())
+            self.fields.setdefault(name.lower(), value.strip(" \t"))
         self.chunked, self.chunk_left = self.fields.get("transfer-encoding", "").lower() == "chunked", None
         length = "0" if self.status in (204, 304) else self.fields.get("content-length", "")
         self.length = int(length) if length.isdecimal() and not self.chunked else None
