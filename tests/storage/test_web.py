@@ -314,3 +314,10 @@ def test_a_cookie_and_a_redirect_keep_their_bytes():
         store_for(server.url).read(f"{server.url}/start")
     assert server.seen[-1].path == "/voil%C3%A0"
     assert server.seen[-1].headers["Cookie"] == f"name={raw}!"
+
+
+def test_a_header_may_be_given_as_bytes_or_a_number(monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"Authorization": b"Basic a2V5", "X-Version": 2}})
+    with Scripted(plain) as server:
+        assert_reads(f"{server.url}/file")
+    assert {(seen.headers["Authorization"], seen.headers["X-Version"]) for seen in server.seen} == {("Basic a2V5", "2")}

@@ -52,7 +52,10 @@ class Client:
     @contextmanager
     def get(self, url: str, headers: Mapping[str, str], stall: float) -> Iterator[Reply]:
         """A reply of status 200, 206 or 416. It times out after `stall` seconds without a byte."""
-        headers = {name.title(): value for name, value in headers.items()}
+        headers = {
+            name.title(): value.decode("latin-1") if isinstance(value, bytes) else value
+            for name, value in headers.items()
+        }
         for _ in range(1 + _MOST_REDIRECTS):
             address, credentials = as_sent(url)
             headers.update(credentials)
