@@ -321,3 +321,17 @@ def test_a_header_may_be_given_as_bytes_or_a_number(monkeypatch):
     with Scripted(plain) as server:
         assert_reads(f"{server.url}/file")
     assert {(seen.headers["Authorization"], seen.headers["X-Version"]) for seen in server.seen} == {("Basic a2V5", "2")}
+
+
+def test_the_rest_of_a_broken_reply_is_not_taken_for_the_next():
+    def pieces():
+        yield b"no size\r\n"
+        if not server.stopping.wait(0.2):
+            yield b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nwrong"
+
+    def answer(request):
+        moved = {"Location": "/file", "Transfer-Encoding": "chunked"}
+        return (302, moved, pieces()) if request.path == "/start" else plain(request)
+
+    with Scripted(answer) as server:
+        assert store_for(server.url).read(f"{server.url}/start") == DATA

@@ -17,7 +17,7 @@ from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
-from http.client import HTTPConnection, HTTPSConnection
+from http.client import HTTPConnection, HTTPSConnection, IncompleteRead
 from http.cookiejar import CookieJar
 from importlib import import_module
 from time import monotonic
@@ -68,6 +68,9 @@ class Client:
                     yield _checked(reply)
                     return
                 _skip_body(reply)
+            except IncompleteRead:
+                reply.will_close = True  # After a broken chunk it counts as ended, though more may come.
+                raise
             finally:
                 connection.release(reply)
             if not is_web(url := urljoin(address, quote(reply.fields["location"], string.punctuation, "latin-1"))):
@@ -222,8 +225,10 @@ def _checked(reply: Reply) -> Reply:
 
 def _skip_body(reply: Reply) -> None:
     """Read a short body that nobody wants, so that the connection can be used again."""
-    with suppress(Exception):
+    try:
         reply.read(_LARGEST_SKIPPED)
+    except Exception:
+        reply.will_close = True
 
 
 @lru_cache(1024)
