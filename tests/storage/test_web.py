@@ -179,15 +179,22 @@ def test_the_proxy_variables_are_honoured(monkeypatch, client, is_exempt):
     assert all(seen.path == server.url + SIGNED and seen.headers["Proxy-Authorization"] for seen in proxy.seen)
 
 
-@pytest.mark.parametrize("form", ["bob:k%40y@{}", "http://bob:k@y@{}/"])
+@pytest.mark.parametrize("form", ["bob:k%40://y@{}", "HTTP://bob:k@://y@{}/"])
 def test_a_proxy_may_be_given_as_people_type_it(monkeypatch, form):
     with Scripted(plain) as server, Scripted(plain) as proxy:
         monkeypatch.setenv("http_proxy", form.format(proxy.url.removeprefix("http://")))
         monkeypatch.setenv("no_proxy", "")
         assert_reads(f"{server.url}/file")
     assert {(seen.headers["Host"], seen.headers["Proxy-Authorization"]) for seen in proxy.seen} == {
-        (server.url.removeprefix("http://"), f"Basic {b64encode(b'bob:k@y').decode()}")
+        (server.url.removeprefix("http://"), f"Basic {b64encode(b'bob:k@://y').decode()}")
     }
+
+
+def test_a_header_of_any_text_is_sent_as_utf_8(monkeypatch, client):
+    monkeypatch.setitem(fsspec.config.conf, "https", {"headers": {"X-Name": "é名"}})
+    with Scripted(plain) as server:
+        assert_reads(f"{server.url}/file")
+    assert {seen.headers["X-Name"].encode("latin-1").decode() for seen in server.seen} == {"é名"}
 
 
 def test_a_socks_proxy_is_named_and_not_gone_round(monkeypatch):

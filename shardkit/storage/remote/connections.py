@@ -27,7 +27,7 @@ from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 from shardkit.parallel.background import LOOK_SECONDS, check_stop
 from shardkit.storage.remote.failures import AnswerError
 from shardkit.storage.remote.replies import Reply
-from shardkit.storage.urls import is_web, origin_of
+from shardkit.storage.urls import is_web, origin_of, scheme_of
 
 _IDLE_SECONDS = 15.0  # Routers forget a silent connection without a word.
 _LARGEST_SKIPPED = 64 << 10
@@ -52,10 +52,7 @@ class Client:
     @contextmanager
     def get(self, url: str, headers: Mapping[str, str], stall: float) -> Iterator[Reply]:
         """A reply of status 200, 206 or 416. It times out after `stall` seconds without a byte."""
-        headers = {
-            name.title(): value.decode("latin-1") if isinstance(value, bytes) else value
-            for name, value in headers.items()
-        }
+        headers = {name.title(): _as_octets(value) for name, value in headers.items()}
         for _ in range(1 + _MOST_REDIRECTS):
             address, credentials = as_sent(url)
             headers.update(credentials)
@@ -105,14 +102,14 @@ class Client:
         added = {"Host": host.removesuffix(":443" if scheme == "https" else ":80")}
         if not (proxy := self._proxies.get(scheme)) or urllib.request.proxy_bypass(host):
             return _Route(host, _trusted(scheme)), target, added
-        kind, _, rest = proxy.rpartition("://")
-        if kind.lower() not in ("", "http", "https"):
+        kind, rest = scheme_of(proxy) or "", proxy.partition("://")[2] if scheme_of(proxy) else proxy
+        if kind not in ("", "http", "https"):
             raise NotImplementedError(f"{scheme}_proxy names a {kind} proxy, and only HTTP proxies are supported")
         user, _, place = rest.rpartition("@")
         place, key = place.partition("/")[0], _basic(_PROXY_KEY, user)
         if scheme == "https":
             return _Route(place, _trusted(scheme), host, tuple(key.items())), target, added
-        return _Route(place, _trusted(kind.lower())), f"http://{host}{target}", {**added, **key}
+        return _Route(place, _trusted(kind)), f"http://{host}{target}", {**added, **key}
 
 
 class SessionClient(Client):
@@ -241,6 +238,11 @@ def as_sent(url: str) -> tuple[str, Mapping[str, str]]:
     address = urljoin(address, path) if "./" in path and not path.startswith("//") else address + path
     query = quote(parts.query, string.punctuation, errors="surrogateescape")
     return f"{address}?{query}" if query else address, _basic("Authorization", user)
+
+
+def _as_octets(value: object) -> str:
+    """A header's value with a character for each byte, as those of replies have."""
+    return (value if isinstance(value, bytes) else str(value).encode()).decode("latin-1")
 
 
 def _basic(header: str, user: str) -> dict[str, str]:
