@@ -330,7 +330,8 @@ def test_a_header_may_be_given_as_bytes_or_a_number(monkeypatch):
     assert {(seen.headers["Authorization"], seen.headers["X-Version"]) for seen in server.seen} == {("Basic a2V5", "2")}
 
 
-def test_the_rest_of_a_broken_reply_is_not_taken_for_the_next():
+@pytest.mark.parametrize("status", [302, 200])
+def test_the_rest_of_a_broken_reply_is_not_taken_for_the_next(status):
     def pieces():
         yield b"no size\r\n"
         if not server.stopping.wait(0.2):
@@ -338,7 +339,7 @@ def test_the_rest_of_a_broken_reply_is_not_taken_for_the_next():
 
     def answer(request):
         moved = {"Location": "/file", "Transfer-Encoding": "chunked"}
-        return (302, moved, pieces()) if request.path == "/start" else plain(request)
+        return (status, moved, pieces()) if len(server.seen) == 1 else plain(request)
 
     with Scripted(answer) as server:
         assert store_for(server.url).read(f"{server.url}/start") == DATA
