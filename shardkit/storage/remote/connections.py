@@ -87,7 +87,7 @@ class Client:
             route = route._replace(tunnel_headers=route.tunnel_headers or (key,))
         lines = [f"GET {target} HTTP/1.1", *(f"{name}: {value}" for name, value in {**added, **headers}.items())]
         if _LINE_BREAK.search("".join(lines)):
-            raise ValueError("Invalid header value")
+            raise ValueError("Invalid header value")  # As http.client words it, which `remote_error` explains.
         message = "\r\n".join([*lines, "", ""]).encode("latin-1")
         if connection := _take_idle(route):
             with suppress(ConnectionError, ssl.SSLEOFError):  # The server has closed it meanwhile.
@@ -102,8 +102,8 @@ class Client:
         added = {"Host": host.removesuffix(":443" if scheme == "https" else ":80")}
         if not (proxy := self._proxies.get(scheme)) or urllib.request.proxy_bypass(host):
             return _Route(host, _trusted(scheme)), target, added
-        kind, rest = scheme_of(proxy) or "", proxy.partition("://")[2] if scheme_of(proxy) else proxy
-        if kind not in ("", "http", "https"):
+        kind, _, rest = (proxy if scheme_of(proxy) else f"http://{proxy}").partition("://")
+        if (kind := kind.lower()) not in ("http", "https"):
             raise NotImplementedError(f"{scheme}_proxy names a {kind} proxy, and only HTTP proxies are supported")
         user, _, place = rest.rpartition("@")
         place, key = place.partition("/")[0], _basic(_PROXY_KEY, user)
